@@ -245,6 +245,8 @@ async def test_gcp_reads_the_newer_gpus_from_cloud_quotas_if_it_may(rig):
         ],
         "PREEMPTIBLE-NVIDIA-H200-GPUS-per-project-region": [limit(64)],
         "PREEMPTIBLE-NVIDIA-B200-GPUS-per-project-region": [limit(0)],
+        "PREEMPTIBLE-NVIDIA-GB200-GPUS-per-project-region": [limit(72)],
+        "PREEMPTIBLE-NVIDIA-GB300-GPUS-per-project-region": [limit(144)],
     }
     rig.fake.reserve("h100", machine("a3-highgpu-8g", 8), 2, used=1, specificReservationRequired=True)
     rig.fake.foreign_instances = [
@@ -253,11 +255,16 @@ async def test_gcp_reads_the_newer_gpus_from_cloud_quotas_if_it_may(rig):
         instance("a3-megagpu-8g", 8),
         instance("a3-ultragpu-8g", 8, "SPOT"),
         instance("a3-ultragpu-8g", 8, "RESERVATION_BOUND"),
+        instance("a4x-highgpu-4g", 4, "SPOT"),
+        instance("a4x-maxgpu-4g-metal", 4, "SPOT"),
+        instance("a4x-maxgpu-4g-metal", 4, "SPOT"),
     ]
     assert await quotas(vendor) == older | {
         "GPUS_PER_GPU_FAMILY:NVIDIA_H100": (8 + 8, 32, "on-demand"),
         "GPUS_PER_GPU_FAMILY:NVIDIA_H200": (0, 0, "on-demand"),
         "PREEMPTIBLE_NVIDIA_H200_GPUS": (8, 64, "spot"),
+        "PREEMPTIBLE_NVIDIA_GB200_GPUS": (4, 72, "spot"),
+        "PREEMPTIBLE_NVIDIA_GB300_GPUS": (4 + 4, 144, "spot"),
     }
     rig.fake.at(1, "quotaInfos.get", reply=gce.quotas_failure(403, "PERMISSION_DENIED"))
     assert await quotas(vendor) == older

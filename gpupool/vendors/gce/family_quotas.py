@@ -16,6 +16,8 @@ _TYPES_BY_FAMILY = {
     "NVIDIA_H100_MEGA": ("a3-megagpu-*",),
     "NVIDIA_H200": ("a3-ultragpu-*",),
     "NVIDIA_B200": ("a4-highgpu-*",),
+    "NVIDIA_GB200": ("a4x-highgpu-*",),
+    "NVIDIA_GB300": ("a4x-maxgpu-*",),
     # The smaller G4 types have a part of a GPU, and what that takes of the quota is not known.
     "NVIDIA_RTX_PRO_6000": tuple(f"g4-standard-{vcpus}" for vcpus in (48, 96, 192, 384)),
 }
