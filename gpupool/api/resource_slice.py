@@ -26,20 +26,28 @@ class DeviceTaintRule(NamedTuple):
     driver: str | None
     pool: str | None  # The GPU drivers name it after the node. A rule without one covers new nodes too.
     device: str | None
+    device_class: str | None = None  # Only Kubernetes 1.34 has this field and the next.
+    expressions: tuple[str, ...] = ()  # In CEL. A device must satisfy all of them.
 
     @classmethod
     def from_json(cls, raw: Json) -> Self | None:
-        """Decode a rule, or return None if it keeps no pod off a device or selects by CEL, as 1.34 could."""
+        """Decode a rule, or return None if it keeps no pod off a device."""
         selector, taint = raw["spec"].get("deviceSelector"), raw["spec"]["taint"]
         if selector is None or taint.get("effect") not in _KEEPS_PODS_OFF:
-            return None
-        if selector.get("selectors") or selector.get("deviceClassName"):
             return None
         return cls(
             raw["metadata"]["name"],
             Taint(key=taint["key"], value=taint.get("value") or "", effect=Effect(taint["effect"])),
-            *map(selector.get, ("driver", "pool", "device")),
+            driver=selector.get("driver"),
+            pool=selector.get("pool"),
+            device=selector.get("device"),
+            device_class=selector.get("deviceClassName"),
+            expressions=tuple(found["cel"]["expression"] for found in selector.get("selectors") or ()),
         )
+
+    def surely_selects(self, driver: str) -> bool:
+        """Return True if no CEL has to be evaluated to see that the rule is for this driver's GPUs."""
+        return not self.expressions and {self.driver, self.device_class} <= {None, driver}
 
 
 class ResourceSlice(NamedTuple):
@@ -64,10 +72,11 @@ class ResourceSlice(NamedTuple):
     def count_gpus(self, rules: Sequence[DeviceTaintRule]) -> int:
         """Return how many of its GPUs no rule for this pool of devices has tainted.
 
-        A rule for all pools takes no GPU away, since a replacement for the node would be no better.
+        A rule for all pools takes no GPU away, since a replacement for the node would be no better. Nor does
+        one that only may select the GPUs, since a node that lacks GPUs is repaired.
         """
         tainted = {
-            rule.device for rule in rules if rule.pool == self.pool and rule.driver in (None, self.driver)
+            rule.device for rule in rules if rule.pool == self.pool and rule.surely_selects(self.driver)
         }
         return 0 if None in tainted else len(set(self.gpus) - tainted)
 

@@ -19,7 +19,7 @@ from gpupool.api.resource_slice import FAMILY, MEMORY, PRODUCT, DeviceTaintRule
 from gpupool.api.values import parse_quantity
 from gpupool.errors import BadInput
 from gpupool.scheduling.requirements import PodRequirements
-from gpupool.scheduling.selectors import MATCHES, Requirement, Toleration, tolerated
+from gpupool.scheduling.selectors import MATCHES, MISMATCHES, Requirement, Toleration, tolerated
 
 _NVIDIA = r"\['gpu\.nvidia\.com'\]\."
 _DRIVER = re.compile(r"device\.driver ?== ?'([^']*)'")
@@ -33,6 +33,7 @@ _MEMORY = re.compile(
     r"(?: ?(>=|<=|>|<|==) ?0)?"
 )
 _NOT_ALL_OF = re.compile(r"\|\||!\s*\(|\s\?\s")  # With one of these, an operand of && need not hold.
+_MAX_TERMS = 64  # Each taint rule multiplies the terms of a pod's node affinity.
 _ANCHORS = {"contains": "{}", "startsWith": "^{}", "endsWith": "{}$", None: "^{}$"}
 
 
@@ -47,7 +48,11 @@ class DeviceRequest(NamedTuple):
 
 def _expressions(holder: Json) -> tuple[str, ...]:
     """Return the conjuncts of the CEL selectors in a request or class, with uniform quotes and spaces."""
-    texts = (selector["cel"]["expression"].replace('"', "'") for selector in holder.get("selectors") or ())
+    return _conjuncts(selector["cel"]["expression"] for selector in holder.get("selectors") or ())
+
+
+def _conjuncts(expressions: Iterable[str]) -> tuple[str, ...]:
+    texts = (expression.replace('"', "'") for expression in expressions)
     parts = (part for text in texts for part in ([text] if _NOT_ALL_OF.search(text) else text.split("&&")))
     return tuple(" ".join(part.split()) for part in parts)
 
@@ -130,12 +135,8 @@ class Devices:
         """Return `needs` plus what follows from the rules that would taint a new node's GPUs too."""
         for rule in sorted(self.taint_rules, key=lambda rule: rule.name):
             if rule.pool is None and rule.driver in (None, driver) and not tolerated(rule.taint, tolerations):
-                if rule.device is None:
-                    return needs.with_blocker(
-                        f'DeviceTaintRule "{rule.name}" taints the GPUs of every node, '
-                        f"and its request for GPUs does not tolerate {rule.taint.key}"
-                    )
-                needs = needs.with_unchecked("a DeviceTaintRule for one GPU of every node")
+                of_class = self._class_selectors(rule.device_class) if rule.device_class else ()
+                needs = _avoiding(needs, rule, of_class + _conjuncts(rule.expressions), driver)
         return needs
 
     def requirements(
@@ -164,12 +165,16 @@ class Devices:
         return claim or self.templates.get(f"{namespace}/{reference.template}")
 
     def _selectors(self, request: DeviceRequest) -> tuple[str, ...]:
-        """Return the selectors of the request and its class. A driver's own class need not be known."""
-        if found := self.classes.get(name := request.device_class):
-            return found.selectors + request.selectors
+        """Return the selectors of the request and its class."""
+        return self._class_selectors(request.device_class) + request.selectors
+
+    def _class_selectors(self, name: str) -> tuple[str, ...]:
+        """Return the selectors of a DeviceClass. A driver's own class need not be known."""
+        if found := self.classes.get(name):
+            return found.selectors
         if name == "mig.nvidia.com":
             return "device.driver == 'gpu.nvidia.com'", "device.attributes[''].type == 'mig'"
-        return f"device.driver == '{name}'", *request.selectors
+        return (f"device.driver == '{name}'",)
 
     def _driver(self, request: DeviceRequest) -> str | None:
         """Return the GPU driver whose devices the request selects, or None if it is for other devices."""
@@ -201,6 +206,44 @@ def _with_unknown_claim(needs: PodRequirements, reference: DeviceClaimRef) -> Po
         f'it claims devices through Dynamic Resource Allocation, and "{name}" was not found. '
         f"A cluster's claims are read once a GPUVendor has gpuResourceName: {DRA_PREFIX}{DRA_DRIVERS[0]}"
     )
+
+
+def _avoiding(
+    needs: PodRequirements, rule: DeviceTaintRule, selectors: Iterable[str], driver: str
+) -> PodRequirements:
+    """Return `needs` kept off the driver's GPUs that a rule for all nodes taints through these selectors."""
+    tainted, understood = list[Requirement](), True
+    for selector in selectors:
+        if named := _DRIVER.fullmatch(selector):
+            if named[1] != driver:
+                return needs
+        elif kind := _TYPE.fullmatch(selector):
+            if kind[1] not in ("gpu", "amdgpu"):
+                return needs
+        elif term := _text_term(selector) or _memory_term(selector):
+            if driver != "gpu.nvidia.com":  # These terms are all about that driver's attributes.
+                return needs
+            tainted += term
+        else:
+            understood = False
+    if rule.device is not None:
+        return needs.with_unchecked("a DeviceTaintRule for one GPU of every node")
+    if not understood or len(tainted) * len(needs.node_terms) > _MAX_TERMS:
+        return needs.with_unchecked("a DeviceTaintRule's selector")
+    if tainted:
+        return needs.narrowed([(_negated(requirement),) for requirement in tainted])
+    return needs.with_blocker(
+        f'DeviceTaintRule "{rule.name}" taints the GPUs of every node, '
+        f"and its request for GPUs does not tolerate {rule.taint.key}"
+    )
+
+
+def _negated(requirement: Requirement) -> Requirement:
+    """Return the opposite of a requirement from `_text_term` or `_memory_term`."""
+    if requirement.operator == MATCHES:
+        return requirement._replace(operator=MISMATCHES)
+    operator, step = ("Lt", 1) if requirement.operator == "Gt" else ("Gt", -1)
+    return Requirement(requirement.key, operator, (str(int(requirement.values[0]) + step),))
 
 
 def _selecting(needs: PodRequirements, selectors: Iterable[str]) -> PodRequirements:

@@ -13,8 +13,11 @@ from gpupool.errors import BadInput
 UNDECIDED = "?"
 """The value of a label that a future node will have, though nobody knows it yet."""
 
-MATCHES = "matches"
-"""An operator that only device selectors yield. Its one value is a regular expression."""
+MATCHES, MISMATCHES = "matches", "does not match"
+"""Operators that only device selectors yield. Their one value is a regular expression."""
+
+DECIDED = "is decided"
+"""An operator that only a PodGroup's topology yields. The label must exist, and not be undecided."""
 
 _OPERATORS = ("In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt")
 
@@ -38,8 +41,11 @@ class Requirement(NamedTuple):
                 return value is not None
             case "DoesNotExist":
                 return value is None
-        if self.operator == MATCHES:
-            return value not in (None, UNDECIDED) and re.search(self.values[0], value or "") is not None
+        if self.operator == DECIDED:
+            return value not in (None, UNDECIDED)
+        if self.operator in (MATCHES, MISMATCHES):
+            hit = re.search(self.values[0], value or "") is not None
+            return value not in (None, UNDECIDED) and hit == (self.operator == MATCHES)
         try:
             have, (bound,) = int(value or ""), map(int, self.values)
         except ValueError:

@@ -207,6 +207,12 @@ def test_an_extended_resource_that_a_driver_serves_takes_its_gpus_once(resource)
         pytest.param(kit.taint_rule({"pool": "a", "driver": "dra.net"}), 2, id="another driver"),
         pytest.param(kit.taint_rule({"pool": "a"}, "None"), 2, id="a trial run"),
         pytest.param(kit.taint_rule({"pool": "a", "deviceClassName": "nic"}), 2, id="by class"),
+        pytest.param(
+            kit.taint_rule({"pool": "a", "deviceClassName": "gpu.nvidia.com"}), 0, id="by the driver's class"
+        ),
+        pytest.param(
+            kit.taint_rule({"pool": "a", "selectors": [{"cel": {"expression": "false"}}]}), 2, id="by CEL"
+        ),
         pytest.param(kit.taint_rule(None), 2, id="no selector"),
         pytest.param(kit.taint_rule({}), 2, id="a replacement would be no better"),
     ],
@@ -237,6 +243,42 @@ def test_no_node_is_bought_whose_gpus_a_rule_would_taint(selector, tolerations, 
     claim = device_claim("gpu", template=True)
     claim["spec"]["spec"]["devices"]["requests"][0]["exactly"]["tolerations"] = tolerations
     assert outcome([CLAIMING], [claim, kit.taint_rule(selector)], **ON_DRA) == expected
+
+
+def by_cel(*expressions):
+    return {"selectors": [{"cel": {"expression": expression}} for expression in expressions]}
+
+
+IS_L4 = product(".contains('L4')")
+
+
+@pytest.mark.parametrize(
+    ("selector", "expected"),
+    [
+        pytest.param({"deviceClassName": "gpu.nvidia.com"}, HELD, id="the class of all GPUs"),
+        pytest.param({"deviceClassName": "mig.nvidia.com"}, ("l4",), id="the class of MIG devices"),
+        pytest.param({"deviceClassName": "nic"}, ("l4",), id="the class of other devices"),
+        pytest.param(by_cel('device.driver == "gpu.nvidia.com"'), HELD, id="the driver"),
+        pytest.param(by_cel("device.driver == 'dra.net'", "odd()"), ("l4",), id="another driver"),
+        pytest.param(by_cel(product(".contains('H100')")), ("l4",), id="another product"),
+        pytest.param(by_cel(IS_L4, memory(".isGreaterThan(quantity('70Gi'))")), ("l4",), id="half a match"),
+        pytest.param(by_cel("odd()"), ("l4", "a DeviceTaintRule's selector"), id="not understood"),
+    ],
+)
+def test_a_rule_may_select_by_class_or_cel(selector, expected):
+    objects = [device_claim("gpu", template=True), kit.device_class(), kit.taint_rule(selector)]
+    assert outcome([CLAIMING], objects, **ON_DRA) == expected
+
+
+@pytest.mark.parametrize(
+    "selector",
+    [{"deviceClassName": "small"}, by_cel(IS_L4), by_cel(memory(".isLessThan(quantity('30Gi'))"))],
+)
+def test_another_model_is_bought_if_a_rule_taints_the_cheapest(selector):
+    objects = [device_claim("gpu", template=True), kit.device_class("small", IS_L4), kit.taint_rule(selector)]
+    result = outcome([CLAIMING], objects, **ON_DRA)
+    assert isinstance(result, tuple)
+    assert result[0] != "l4"
 
 
 def test_a_request_without_a_claim_tolerates_no_device_taint():
