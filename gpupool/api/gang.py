@@ -35,6 +35,8 @@ POD_GROUP_KINDS = {
     GangKind.COSCHEDULING: Kind("scheduling.x-k8s.io/v1alpha1", "PodGroup", "podgroups"),
     GangKind.KUBERNETES: Kind("scheduling.k8s.io/v1beta1", "PodGroup", "podgroups", ("v1alpha3", "v1alpha2")),
 }
+# The label by which a pod names its task or subgroup.
+PART_LABELS = {GangKind.VOLCANO: "volcano.sh/task-spec", GangKind.KAI: "kai.scheduler/subgroup-name"}
 
 
 class Gang(NamedTuple):

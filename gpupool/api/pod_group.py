@@ -31,6 +31,10 @@ class PodGroup(NamedTuple):
     phase: str
     min_resources: Mapping[str, int]
     created: str
+    topology_keys: tuple[str, ...] = ()  # Its pods' nodes must agree on each of these labels.
+    part_minimums: Mapping[str, int] | None = {}  # By task or subgroup. None if they cannot be worked out.
+    shared_templates: tuple[str, ...] = ()  # Each ResourceClaimTemplate makes one claim for all of its pods.
+    unsupported: str | None = None  # What it requires that no purchase is known to satisfy.
 
     @classmethod
     def from_json(cls, kind: GangKind, raw: Json) -> Self:
@@ -50,7 +54,54 @@ class PodGroup(NamedTuple):
             phase=phase,
             min_resources=amounts(spec.get("minResources") or {}),
             created=(raw.get("metadata") or {}).get("creationTimestamp") or "",
+            topology_keys=_topology_keys(spec),
+            # The status does not say which parts the succeeded members were in.
+            part_minimums={} if succeeded else _part_minimums(spec),
+            shared_templates=tuple(
+                name
+                for claim in spec.get("resourceClaims") or ()
+                if (name := claim.get("resourceClaimTemplateName"))
+            ),
+            unsupported=_unsupported(spec),
         )
+
+
+def _topology_keys(spec: Json) -> tuple[str, ...]:
+    """Return the required topology keys of Kubernetes or KAI. A subgroup's counts for the whole gang."""
+    of_kubernetes = (spec.get("schedulingConstraints") or {}).get("topology") or ()
+    of_kai = (part.get("topologyConstraint") or {} for part in (spec, *(spec.get("subGroups") or ())))
+    keys = (
+        *(rule.get("key") for rule in of_kubernetes),
+        *(rule.get("requiredTopologyLevel") for rule in of_kai),
+    )
+    return tuple(dict.fromkeys(filter(None, keys)))
+
+
+def _part_minimums(spec: Json) -> dict[str, int] | None:
+    """Return the minimums of Volcano's tasks or KAI's subgroups, or None if whole subgroups are counted."""
+    subgroups, policies = spec.get("subGroups") or (), spec.get("subGroupPolicy") or ()
+    if any(part.get("minSubGroup") or part.get("minSubGroups") for part in (spec, *subgroups, *policies)):
+        return None
+    if tasks := spec.get("minTaskMember"):
+        # Volcano ignores the tasks' minimums if they add up to more than the gang's.
+        return dict(tasks) if sum(tasks.values()) <= (spec.get("minMember") or 0) else {}
+    parents = {part.get("parent") for part in subgroups}
+    return {part["name"]: part.get("minMember") or 0 for part in subgroups if part["name"] not in parents}
+
+
+def _unsupported(spec: Json) -> str | None:
+    """Return the requirement of a PodGroup that depends on objects which gpupool does not read, or None."""
+    if parent := spec.get("parentCompositePodGroupName"):
+        return f'it is part of CompositePodGroup "{parent}", whose minimum and topology gpupool does not read'
+    for part in (spec, *(spec.get("subGroupPolicy") or ())):
+        network = part.get("networkTopology") or {}
+        limited = network.get("highestTierAllowed") is not None or network.get("highestTierName")
+        if limited and network.get("mode") != "soft":
+            return (
+                "its networkTopology is hard, and gpupool cannot choose the HyperNode of a new node. "
+                "Set the mode to soft to have nodes bought"
+            )
+    return None
 
 
 def _kai_refusal(status: Json) -> str | None:

@@ -20,7 +20,7 @@ from gpupool.planner.preferences import PoolOfferings
 from gpupool.planner.solve import NewNode, counts_used
 from gpupool.scheduling.predicates import Insufficient, Rejection, first_rejection, gpus_first
 from gpupool.scheduling.requirements import PodRequirements
-from gpupool.scheduling.selectors import UNDECIDED, Requirement
+from gpupool.scheduling.selectors import DECIDED, UNDECIDED, Requirement
 
 _MAX_CLAUSES = 4
 
@@ -179,6 +179,8 @@ def why_rejected(offerings: Sequence[Offering], needs: PodRequirements) -> str:
     furthest = max(rejections.values(), key=progress)
     closest = [offering for offering, rejection in rejections.items() if rejection == furthest]
     match reason := furthest[1]:
+        case Requirement(key=key, operator=operator) if operator == DECIDED:
+            return f"its PodGroup needs nodes with the same {key}, which is not known before a node is bought"
         case Requirement(key=key) if not any(reason in term for term in needs.as_declared.node_terms):
             return f"no offer has {reason}, which its volumes or devices need ({_label_hint(key, closest)})"
         case Requirement(key=key):

@@ -1,21 +1,22 @@
 """Finds the jobs: the gangs and ProvisioningRequests whose pods get nodes together or not at all."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import NamedTuple
 
 from gpupool.api import labels
-from gpupool.api.gang import POD_GROUP_KINDS, Gang, GangKind
+from gpupool.api.gang import PART_LABELS, POD_GROUP_KINDS, Gang, GangKind
 from gpupool.api.pod import Owner, Pod
 from gpupool.api.pod_group import PodGroup
 from gpupool.api.provisioning_request import PROVISIONED, ProvisioningRequest
 from gpupool.scheduling.equivalence import by_priority
-from gpupool.scheduling.selectors import Requirement
+from gpupool.scheduling.selectors import DECIDED, AffinityTerm, PodSelector, Requirement
 
 INVALID_REQUEST, EXPIRED = "InvalidRequest", "Expired"
-_NOT_ADMITTED = "NotAdmitted"
+_NOT_ADMITTED, _INCOMPLETE = "NotAdmitted", "GangIncomplete"
+_MEMBER_OF = "member of"  # A label that only the planner sees. No real label has a space in its key.
 _NEVER = datetime.max.replace(tzinfo=UTC)
 
 
@@ -63,6 +64,24 @@ class JobObjects:
     requests: Sequence[ProvisioningRequest] | None = None
     templates: Mapping[str, Pod] = field(default_factory=dict)
     pod_groups: Mapping[GangKind, Mapping[str, PodGroup]] = field(default_factory=dict)
+
+    def group_of(self, gang: Gang) -> PodGroup | None:
+        """Return the gang's PodGroup, or None if it has none that can be read."""
+        return self.pod_groups.get(gang.kind, {}).get(f"{gang.namespace}/{gang.name}")
+
+
+def with_group_topology(pods: Iterable[Pod], objects: JobObjects) -> list[Pod]:
+    """Return the pods in order, with each PodGroup's topology keys as affinity between its members."""
+
+    def tied(pod: Pod, gang: Gang) -> Pod:
+        if not ((group := objects.group_of(gang)) and (keys := group.topology_keys)):
+            return pod
+        members = PodSelector((Requirement(_MEMBER_OF, "In", (gang.key,)),), (gang.namespace,))
+        known = tuple(Requirement(key, DECIDED) for key in keys if key != labels.HOSTNAME)
+        needs = pod.needs.narrowed([known]).with_affinity(AffinityTerm(key, members) for key in keys)
+        return replace(pod, labels=pod.labels | {_MEMBER_OF: gang.key}, needs=needs)
+
+    return [tied(pod, pod.gang) if pod.gang else pod for pod in pods]
 
 
 def find_jobs(
@@ -169,6 +188,13 @@ def _gang_job(members: Sequence[Pod], objects: JobObjects, wants_gpu: Callable[[
     if not pods or not any(pod.waiting for pod in unbound):
         return None
     minimum, obstacle = _minimum(gang, members, objects)
+    if not obstacle and (group := objects.group_of(gang)):
+        short = _short_parts(gang, group, members, minimum)
+        obstacle = _group_obstacle(gang, group, members, short)
+        first = pods if short is None else _filling(gang, pods, short)
+        uids = {pod.uid for pod in first}
+        pods = [*first, *(pod for pod in pods if pod.uid not in uids)]
+        minimum = max(minimum, len(members) - len(pods) + len(first)) if first else minimum
     job = Job(gang=gang, pods=pods, bound=[pod for pod in members if pod.node_name], obstacle=obstacle)
     needed = minimum - (len(members) - len(pods))
     selections = {(*pod.needs.named(labels.POOL), *pod.needs.named(labels.NODE_POOL)) for pod in pods}
@@ -185,6 +211,48 @@ def _gang_job(members: Sequence[Pod], objects: JobObjects, wants_gpu: Callable[[
     return replace(job, pods=[*pods[:needed], *padding], beyond_minimum=pods[needed:])
 
 
+def _part(gang: Gang, pod: Pod) -> str:
+    """Return the name of the pod's task or subgroup, or "" if it has none."""
+    return pod.labels.get(PART_LABELS.get(gang.kind, ""), "")
+
+
+def _short_parts(gang: Gang, group: PodGroup, members: Sequence[Pod], minimum: int) -> Counter[str] | None:
+    """Return how many more pods each task or subgroup must bind for the gang to start, or None if unknown."""
+    bound = Counter(_part(gang, pod) for pod in members if pod.node_name)
+    if group.part_minimums == {} or bound.total() >= max(minimum, 1):
+        return Counter()
+    if group.part_minimums is None or not all(_part(gang, pod) for pod in members):
+        return None
+    return Counter(group.part_minimums) - bound
+
+
+def _filling(gang: Gang, pods: Sequence[Pod], short: Counter[str]) -> list[Pod]:
+    """Return the first pods of each task or subgroup, as many as it is short of."""
+    taken, first = Counter[str](), []
+    for pod in pods:
+        if taken[part := _part(gang, pod)] < short[part]:
+            taken[part] += 1
+            first.append(pod)
+    return first
+
+
+def _group_obstacle(
+    gang: Gang, group: PodGroup, members: Sequence[Pod], short: Counter[str] | None
+) -> Obstacle | None:
+    """Return what, other than its queue and its size, keeps a PodGroup from using new nodes, or None."""
+    if group.unsupported:
+        return Obstacle("Unsupported", group.unsupported)
+    unbound = [pod for pod in members if not pod.node_name]
+    for part, count in ((short or Counter()) - Counter(_part(gang, pod) for pod in unbound)).items():
+        return Obstacle(_INCOMPLETE, f'"{part}" lacks {count} of its minimum of pods')
+    # Until a pod's status names the shared claim, the pod looks as if it would get devices of its own.
+    for reference in (reference for pod in unbound for reference in pod.device_claims):
+        if reference.template in group.shared_templates and not reference.claim:
+            message = f'its pods do not have their shared ResourceClaim from "{reference.template}" yet'
+            return Obstacle(_INCOMPLETE, message)
+    return None
+
+
 def _minimum(gang: Gang, members: Sequence[Pod], objects: JobObjects) -> tuple[int, Obstacle | None]:
     """Return how many of the gang's pods must run together, and why the gang cannot start, if it cannot."""
     minimum, gated = gang.size or len(members), sum(pod.gated for pod in members)
@@ -193,13 +261,13 @@ def _minimum(gang: Gang, members: Sequence[Pod], objects: JobObjects) -> tuple[i
     if gang.kind in POD_GROUP_KINDS and gang.size is None and not unreadable:
         if gang.kind not in objects.pod_groups:  # The cluster has no such kind, so nothing ties the pods.
             return 0, None
-        if (group := objects.pod_groups[gang.kind].get(f"{gang.namespace}/{gang.name}")) is None:
+        if (group := objects.group_of(gang)) is None:
             return 0, Obstacle("PodGroupNotFound", "the PodGroup does not exist")
         if group.not_admitted:
             return 0, Obstacle(_NOT_ADMITTED, group.not_admitted)
         minimum = len(members) if group.minimum is None else group.minimum
     if gang.kind in POD_GROUP_KINDS and len(members) < minimum:
-        return 0, Obstacle("GangIncomplete", f"only {len(members)} of its minimum of {minimum} pods exist")
+        return 0, Obstacle(_INCOMPLETE, f"only {len(members)} of its minimum of {minimum} pods exist")
     if gated and len(members) - gated < minimum:
         return 0, Obstacle(_NOT_ADMITTED, f"a scheduling gate holds {gated} of its pods")
     return minimum, None

@@ -154,6 +154,9 @@ class PodRequirements(NamedTuple):
         )
         return self._changed(node_terms=tuple(dict.fromkeys(both)))
 
+    def with_affinity(self, terms: Iterable[AffinityTerm]) -> "PodRequirements":
+        return self._changed(affinity=tuple(dict.fromkeys((*self.affinity, *terms))))
+
     def with_requests(self, more: Mapping[str, int]) -> "PodRequirements":
         return self._changed(requests=tuple(sorted((Counter(dict(self.requests)) + Counter(more)).items())))
 

@@ -21,7 +21,7 @@ from gpupool.pools.annotations import claim_for
 from gpupool.pools.disruption.pdb import PodDisruptionBudget
 from gpupool.pricing.catalog import Catalog
 from gpupool.scheduling.devices import Devices
-from gpupool.scheduling.jobs import Job, JobObjects, find_jobs
+from gpupool.scheduling.jobs import Job, JobObjects, find_jobs, with_group_topology
 from gpupool.scheduling.resolve import resolve_claims
 from gpupool.scheduling.topology import Surroundings
 from gpupool.scheduling.volumes import Storage
@@ -67,10 +67,11 @@ class Snapshot:
     def pods_by_node(self) -> Mapping[str | None, list[Pod]]:
         """Return the unfinished pods by the name of their Node, and under None those that have none.
 
-        Their requirements include those of their volumes and device claims.
+        Their requirements include those of their volumes, device claims and PodGroups.
         """
         by_node = defaultdict(list)
-        for pod in resolve_claims([pod for pod in self.pods if not pod.finished], self.storage, self.devices):
+        unfinished = with_group_topology((pod for pod in self.pods if not pod.finished), self.job_objects)
+        for pod in resolve_claims(unfinished, self.storage, self.devices):
             by_node[pod.node_name].append(pod.at(self.now))
         return dict(by_node)
 
@@ -79,7 +80,8 @@ class Snapshot:
         """Return the nodes and the bound pods that topology constraints count."""
         bound = [pod for pod in self.pods if pod.node_name and not pod.finished]
         namespaces = {name: namespace.labels for name, namespace in self.teams.namespaces.items()}
-        return Surroundings(self.nodes, [*bound, *self.foreign_pods], self.daemon_sets, namespaces)
+        pods = with_group_topology([*bound, *self.foreign_pods], self.job_objects)
+        return Surroundings(self.nodes, pods, self.daemon_sets, namespaces)
 
     @cached_property
     def estimator(self) -> AllocatableEstimator:
