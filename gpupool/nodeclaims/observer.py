@@ -39,9 +39,9 @@ class Observer:
         status = claim.status
         if claim.may_have_machine and (uid := launched_by(self._cluster.node_of(claim), claim)):
             return uid
-        if client and not (status.attempt or claim.ending):
+        if client and not status.attempt and may_adopt(claim, node := self._former_node(claim)):
             with suppress(VendorError):  # `observe` meets the same error, and reports it.
-                if (uid := launched_by(self._former_node(claim), claim)) and await client.listed(uid):
+                if (uid := launched_by(node, claim)) and await client.listed(uid):
                     return uid
         return claim.machine_uid if (status.launched_at or status.failure) and not claim.deleting else None
 
@@ -102,8 +102,8 @@ class Observer:
         """Add the claim's machine to the observation or, before a launch, the connection test's result."""
         if not claim.may_have_machine:
             if claim.ending:
-                adoptable = await self._adoptable(claim, client) if may_adopt(claim) else None
-                return replace(observed, adoptable=adoptable)
+                adopts = may_adopt(claim, self._former_node(claim))
+                return replace(observed, adoptable=await self._adoptable(claim, client) if adopts else None)
             if vendor_error := await client.check():
                 return replace(observed, vendor_error=vendor_error)
             adoptable = await self._adoptable(claim, client)  # This waits for the vendor's first listing.

@@ -53,11 +53,14 @@ def former_node(claim: GPUNodeClaim, nodes: Iterable[Node]) -> Node | None:
     return max(matching, key=lambda node: (node.ready, node.name), default=None)
 
 
-def may_adopt(claim: GPUNodeClaim) -> bool:
-    """Return True while the claim can still take over a machine. A deleted one can only after a restore."""
+def may_adopt(claim: GPUNodeClaim, former_node: Node | None = None) -> bool:
+    """Return True while the claim can still take over a machine.
+
+    A deleted claim can only if its annotation or its former Node shows that it had a machine before.
+    """
     status = claim.status
     settled = status.launched_at or status.failure or status.ended_at
-    return not settled and (claim.restored or not claim.deleting)
+    return not settled and (claim.restored or former_node is not None or not claim.deleting)
 
 
 def recover(claim: GPUNodeClaim, observed: Observed, now: datetime) -> Step | None:

@@ -76,13 +76,14 @@ async def test_a_pool_on_a_direct_vendor_survives_each_kind_of_restore(world, ba
         assert rig.leftovers() == []
 
 
-async def test_a_claim_that_is_deleted_right_after_its_restore_takes_its_machine_with_it(world):
+@pytest.mark.parametrize("annotations", [True, False], ids=["annotated", "from the first release"])
+async def test_a_claim_that_is_deleted_right_after_its_restore_takes_its_machine_with_it(world, annotations):
     await world.start()
     await world.vendor()
     claim = await world.claim("job")
     await world.phase("job", "Ready")
     await world.controller.stop()
-    await restore(world, await lose(world, CLAIM))
+    await restore(world, await lose(world, CLAIM), annotations=annotations)
     await world.delete(claim)
     await world.until(lambda: (restored := world.claims.get("job")) and restored.deleting)
     await world.controller.start()
