@@ -10,6 +10,7 @@ from functools import partial
 
 import click
 
+from gpupool.kube.leader import LEASE_DURATION
 from tests.e2e.faults.audit import BOOKING, CHECKS, Violation
 from tests.e2e.faults.run import fault_run
 from tests.e2e.kit.site import open_site
@@ -46,7 +47,8 @@ def main():
 @click.option("--seeds", default=20)
 @click.option("--faults", default=100, help="The least for each seed.")
 @click.option("--real-karpenter", is_flag=True, help="Use Karpenter's kwok provider, not the simulation.")
-def long(first, seeds, faults, real_karpenter):
+@click.option("--lease-seconds", default=LEASE_DURATION, help="The other times of the Lease follow this one.")
+def long(first, seeds, real_karpenter, **options):
     """Each seed takes the next of the direct vendors."""
     struck, failed = Counter(), []
     if real_karpenter:
@@ -56,7 +58,7 @@ def long(first, seeds, faults, real_karpenter):
             back_end, began = BACK_ENDS[seed % len(BACK_ENDS)], time.monotonic()
             try:
                 outcome = asyncio.run(
-                    one(site, seed, faults=faults, back_end=back_end, real_karpenter=real_karpenter)
+                    one(site, seed, back_end=back_end, real_karpenter=real_karpenter, **options)
                 )
             except (AssertionError, Violation) as error:
                 failed.append(seed)

@@ -12,6 +12,7 @@ from gpupool.api import labels
 from gpupool.api.claim import GPUNodeClaim
 from gpupool.kube.errors import NotFound
 from gpupool.kube.kinds import NODE
+from gpupool.kube.leader import LEASE_DURATION
 from gpupool.sandbox.karpenter.providers import AWS, KWOK
 from gpupool.sandbox.nodes import holds
 from tests.e2e.faults import handovers, requests
@@ -31,10 +32,13 @@ class Outcome:
     spend_error: Decimal
 
 
-async def fault_run(world, seed, *, faults, back_end="ec2", sabotage=None, real_karpenter=False):
+async def fault_run(
+    world, seed, *, faults, back_end="ec2", sabotage=None, real_karpenter=False, lease_seconds=LEASE_DURATION
+):
     """Raises a Violation if a check fails. The seed fixes the choices, though not the timing."""
     world.clock.set(datetime(2083, 1, 4, tzinfo=UTC))  # Early in a quarter, and ahead of the API server.
-    options = {"process": True, "module": "tests.e2e.faults.sabotage", "env": {"SABOTAGE": sabotage or ""}}
+    env = {"SABOTAGE": sabotage or "", "LEASE_SECONDS": str(lease_seconds)}
+    options = {"process": True, "module": "tests.e2e.faults.sabotage", "env": env}
     async with direct_vendor(world, DIRECT_RIGS[back_end], **options) as rig:
         await world.start(f"--endpoint={rig.CLOUD}={rig.fake.url}", **options)
         run = Run(world, rig, seed, real_karpenter)
@@ -275,11 +279,9 @@ class Run:
     async def until(self, check, *, timeout=60, step=None):
         def supervised():
             self._supervise()
-            if self._real_karpenter_is_busy():
-                self.world._activity.note()
             return check()
 
-        return await self.world.until(supervised, timeout, step=step)
+        return await self.world.until(supervised, timeout, step=step, busy=self._real_karpenter_is_busy)
 
     def _real_karpenter_is_busy(self):
         """It works in real time, so the clock must not jump while it launches, drains or reports a loss."""

@@ -5,6 +5,7 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
+from gpupool.kube import leader
 from tests.e2e.faults.audit import BOOKING, BUSY, CAP, DOUBLE, LEAK, SPEND, UNPLACED, UNUSED
 
 # For each check: a module, some text in it, and what that becomes.
@@ -39,7 +40,17 @@ def break_code(module_name, text, replacement):
     exec(compile(source.replace(text, replacement), module.__file__, "exec"), vars(module))
 
 
+def shorten_lease(seconds):
+    """Scale all the Lease's times alike. With the shipped ones, a run mostly waits for dead leaders."""
+    share = seconds / leader.LEASE_DURATION
+    leader.LEASE_DURATION = seconds
+    leader.RENEW_DEADLINE *= share
+    leader.RENEW_EVERY *= share
+    leader.POLL_EVERY *= share
+
+
 if __name__ == "__main__":
+    shorten_lease(int(os.environ["LEASE_SECONDS"]))
     if sabotage := os.environ["SABOTAGE"]:
         break_code(*SABOTAGES[sabotage])
     import_module("tests.e2e.kit.run_on_clock").run(*sys.argv[1:])

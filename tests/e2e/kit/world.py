@@ -258,9 +258,10 @@ class World:
 
     # Waiting, and time
 
-    async def until(self, check, timeout=None, *, step=None):
+    async def until(self, check, timeout=None, *, step=None, busy=lambda: False):
         """Wait for the first true result of `check()`, and move the clock by `step` whenever all is quiet.
 
+        `busy()` tells of work that the world cannot see for itself, during which the clock must not move.
         Without a step, the default timeout is too short for a 30-second poll to make up for a missed change.
         """
         __tracebackhide__ = True
@@ -270,6 +271,8 @@ class World:
         def tick():
             for controller in self.controllers:
                 controller.check()
+            if busy():
+                self._activity.note()
             if step and self._activity.quiet(0.1):
                 self.clock.advance(step)
                 self._activity.note()
