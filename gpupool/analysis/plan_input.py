@@ -1,5 +1,6 @@
 """Turns manifests into the vendors, pools and pods that `gpupool plan` plans for."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
@@ -100,7 +101,7 @@ def plan_manifests(
     outcome = Outcome()
     outcome.unplaced += expansion.left_out
     outcome.plan_all(snapshot)
-    for warning in (*_unchecked(outcome), *_unknown_resources(outcome)):
+    for warning in (*_unchecked(outcome), *_between_jobs(outcome), *_unknown_resources(outcome)):
         warn(warning)
     return outcome
 
@@ -137,11 +138,19 @@ def _devices(manifests: Sequence[Manifest]) -> Devices:
 def _pending(pods: Sequence[Pod], daemon_sets: Sequence[DaemonSet]) -> list[Pod]:
     """Return the pods as pending ones. Affinity to a pod that is not planned here is left unchecked."""
     planned: list[Pod | DaemonSet] = [*{id(pod.labels): pod for pod in pods}.values(), *daemon_sets]
+    by_label = defaultdict[tuple[str, str], list[Pod | DaemonSet]](list)
+    for member in planned if any(pod.needs.affinity for pod in pods) else ():
+        for label in member.labels.items():
+            by_label[label].append(member)
 
     @cache
     def checkable(needs: PodRequirements) -> PodRequirements:
         selectors = [term.selector for term in needs.affinity]
-        if any(all(found.matches(pod.namespace, pod.labels) for found in selectors) for pod in planned):
+        # Each group may have its own affinity, so only the pods with its rarest label are tried.
+        exact = (rule for found in selectors for rule in found.term if rule.operator == "In")
+        having = (by_label[rule.key, rule.values[0]] for rule in exact if len(rule.values) == 1)
+        candidates = min(having, key=len, default=planned)
+        if any(all(found.matches(pod.namespace, pod.labels) for found in selectors) for pod in candidates):
             return needs
         return needs._replace(affinity=()).with_unchecked(
             "pod affinity to pods that have no GPU in the files"
@@ -159,8 +168,21 @@ def _unchecked(outcome: Outcome) -> Iterator[str]:
     """Yield a warning for each workload that has constraints which the plan could not check."""
     pods = sorted((pod for _, node in outcome.nodes for pod in node.pods), key=lambda pod: -int(pod.uid))
     first = {(pod.needs.as_declared, pod.needs.unchecked): pod for pod in pods if pod.needs.unchecked}
-    for pod in first.values():
+    # Replicas that select by their own labels differ in their requirements, but not in their names' stem.
+    in_order = sorted(first.values(), key=lambda pod: -int(pod.uid))
+    for pod in {(pod.key.rstrip("0123456789"), pod.needs.unchecked): pod for pod in in_order}.values():
         yield f"{pod.key}: {' and '.join(pod.needs.unchecked)} is not planned for, so it may need other nodes"
+
+
+def _between_jobs(outcome: Outcome) -> Iterator[str]:
+    """Yield one warning if a constraint of one whole job counts the pods of another, which it did not see."""
+    members = [(pod, pod.gang.key) for _, node in outcome.nodes for pod in node.pods if pod.gang]
+    terms = {(term, job): pod for pod, job in reversed(members) for term in pod.needs.topology}
+    for (term, job), pod in reversed(terms.items()):
+        others = (other for other, its_job in members if its_job != job and term.key != labels.HOSTNAME)
+        if any(term.selector.matches(other.namespace, other.labels) for other in others):
+            yield f"{pod.key}: topology between whole jobs is not planned for, so it may need other nodes"
+            return
 
 
 def _with_node_class(vendor: GPUVendor, manifests: Sequence[Manifest]) -> GPUVendor:

@@ -1,17 +1,20 @@
-"""Works out the labels that a workload's controller adds to all the pods of one template.
+"""Works out the labels that a workload's controller adds to its pods.
 
 Spreads and affinities often select by them. Where the real value is a hash or a UID, it is one that no other
-template has. Labels that differ between the pods of a template, such as an index, are left out.
+template, job or group has.
 """
 
 from gpupool.manifests.load import Manifest
 
+LWS = "leaderworkerset.sigs.k8s.io/"
+JOB_SET = "jobset.sigs.k8s.io/"
+COMPLETION_INDEX = "batch.kubernetes.io/job-completion-index"
 _JOB_NAMES = ("job-name", "batch.kubernetes.io/job-name")
 _JOB_UIDS = ("controller-uid", "batch.kubernetes.io/controller-uid")
 
 
-def controller_labels(manifest: Manifest, role: str) -> dict[str, str]:
-    """Return the labels that the pods of this role in the workload get besides those of their template."""
+def controller_labels(manifest: Manifest, role: str, priority: int) -> dict[str, str]:
+    """Return the labels that all pods of this role in the workload get besides those of their template."""
     name, spec = manifest.name, manifest.body.get("spec") or {}
     unique = f"{manifest.kind}/{manifest.namespace}/{name}/{role}"
     found: dict[str, str] = {}
@@ -21,18 +24,17 @@ def controller_labels(manifest: Manifest, role: str) -> dict[str, str]:
         case "apps", "StatefulSet":
             found = {"controller-revision-hash": unique}
         case "batch", "Job" if not spec.get("manualSelector"):
-            found = _of_job(name, unique)
+            found = of_job(name, unique)
         case "batch", "CronJob":
-            found = _of_job(unique, unique)
+            found = of_job(unique, unique)
         case ("jobset.x-k8s.io", "JobSet") | ("trainer.kubeflow.org", "TrainJob"):
-            found = {"jobset.sigs.k8s.io/jobset-name": name, "jobset.sigs.k8s.io/replicatedjob-name": role}
-            if any(
-                job["name"] == role and job.get("replicas") in (None, 1)
-                for job in spec.get("replicatedJobs") or ()
-            ):
-                found |= _of_job(f"{name}-{role}-0", unique)
+            found = {
+                f"{JOB_SET}jobset-name": name,
+                f"{JOB_SET}replicatedjob-name": role,
+                f"{JOB_SET}priority": str(priority),
+            }
         case "leaderworkerset.x-k8s.io", _:
-            found = {"leaderworkerset.sigs.k8s.io/name": name}
+            found = {f"{LWS}name": name}
         case "batch.volcano.sh", _:
             found = {"volcano.sh/job-name": name, "volcano.sh/task-spec": role}
         case "kubeflow.org", kind:
@@ -47,5 +49,14 @@ def controller_labels(manifest: Manifest, role: str) -> dict[str, str]:
     return found
 
 
-def _of_job(name: str, uid: str) -> dict[str, str]:
+def of_stateful_pod(stateful_set: str, ordinal: int) -> dict[str, str]:
+    """Return the labels that identify one pod of a StatefulSet."""
+    return {
+        "statefulset.kubernetes.io/pod-name": f"{stateful_set}-{ordinal}",
+        "apps.kubernetes.io/pod-index": str(ordinal),
+    }
+
+
+def of_job(name: str, uid: str) -> dict[str, str]:
+    """Return the labels that all pods of one Job have."""
     return dict.fromkeys(_JOB_NAMES, name) | dict.fromkeys(_JOB_UIDS, uid)

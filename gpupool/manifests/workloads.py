@@ -13,7 +13,9 @@ from gpupool.errors import BadInput
 from gpupool.manifests.gangs import in_gangs, with_minimums
 from gpupool.manifests.load import Manifest
 from gpupool.manifests.pod_labels import controller_labels
-from gpupool.manifests.pod_sets import READERS, Context, Lookup, NotCounted, PodSet
+from gpupool.manifests.pod_sets import KSERVE_CONFIG, READERS, Context, Lookup, NotCounted, PodSet
+from gpupool.scheduling.requirements import PodRequirements
+from gpupool.scheduling.selectors import required
 from gpupool.scheduling.volumes import PersistentVolumeClaim
 
 MAX_PODS = 100_000
@@ -62,15 +64,15 @@ def expand(manifests: Sequence[Manifest], resources: Collection[str]) -> Expansi
         except NotCounted as error:
             found.left_out.append((_describe(manifest), str(error)))
             continue
-        for pod, replicas, templates in counts:
+        for pod, pod_set, templates in counts:
             if pod.finished or pod.daemon or pod.deleting:
                 continue
             if wants_gpu(pod.needs, resources) or pod.needs.uses_dra:
-                copies = _replicas(manifest, pod, replicas, MAX_PODS - len(found.pods))
+                copies = _replicas(manifest, pod, pod_set, MAX_PODS - len(found.pods))
                 for replica in manifest.read(partial(in_gangs, manifest, copies)):
                     found.pods.append(_with_own_claims(replica, pod.name, templates, found.volume_claims))
             elif gang := manifest.read(partial(in_gangs, manifest, [pod]))[0].gang:
-                gpuless[gang.key] += replicas
+                gpuless[gang.key] += pod_set.replicas
     for manifest in manifests:
         used = _key(manifest.namespace, manifest.kind, manifest.name) in referenced
         other = not (used or _is_workload(manifest) or manifest.kind in _NOT_WORKLOADS)
@@ -84,7 +86,8 @@ def _is_workload(manifest: Manifest) -> bool:
 
 
 def _key(namespace: str, kind: str, name: str) -> tuple[str, str, str]:
-    return "" if kind.startswith("Cluster") else namespace, kind, name
+    cluster_wide = kind.startswith("Cluster") or (kind, name) == KSERVE_CONFIG
+    return "" if cluster_wide else namespace, kind, name
 
 
 def _describe(manifest: Manifest) -> str:
@@ -102,16 +105,44 @@ def _priorities(manifests: Sequence[Manifest]) -> dict[str, int]:
     return priorities
 
 
-def _replicas(manifest: Manifest, pod: Pod, replicas: int, room: int) -> list[Pod]:
+def _replicas(manifest: Manifest, pod: Pod, pods: PodSet, room: int) -> list[Pod]:
     """Return the numbered copies of a pod. Raises BadInput if there would be more than `room` of them."""
-    if replicas > room:
+    if pods.replicas > room:
         subject = f'{manifest.source}: {manifest.kind} "{manifest.name}"'
         raise BadInput(f"{subject} makes more than {MAX_PODS:,} GPU pods in all")
-    return (
-        [pod]
-        if manifest.kind == "Pod"
-        else [replace(pod, name=f"{pod.name}-{index}") for index in range(replicas)]
-    )
+    if manifest.kind == "Pod":
+        return [pod]
+    if pods.labels_of is None:
+        return [replace(pod, name=f"{pod.name}-{index}") for index in range(pods.replicas)]
+    return manifest.read(lambda _: list(_labelled_replicas(pod, pods)))
+
+
+def _labelled_replicas(pod: Pod, pods: PodSet) -> Iterator[Pod]:
+    """Yield the numbered copies of a pod, each with its own labels.
+
+    Copies share their requirements, and so are planned as one shape, unless they differ in a label that their
+    own `matchLabelKeys` or `mismatchLabelKeys` name.
+    """
+    assert pods.labels_of
+    spec = pods.template["spec"]
+    keys = [] if pod.needs.blocker else _label_keys(spec)
+    by_values = {tuple(map(pod.labels.get, keys)): pod.needs}
+    for index in range(pods.replicas):
+        own = pod.labels | pods.labels_of(index)
+        if (values := tuple(map(own.get, keys))) not in by_values:
+            by_values[values] = PodRequirements.from_json(spec, pod.namespace, own)
+        yield replace(pod, name=f"{pod.name}-{index}", labels=own, needs=by_values[values])
+
+
+def _label_keys(spec: Json) -> list[str]:
+    """Return the keys of the pod's own labels whose values become part of its selectors."""
+    spreads = spec.get("topologySpreadConstraints") or ()
+    return [
+        key
+        for rule in (*required(spec, "podAffinity"), *required(spec, "podAntiAffinity"), *spreads)
+        for field in ("matchLabelKeys", "mismatchLabelKeys")
+        for key in rule.get(field) or ()
+    ]
 
 
 def _requests_gpus(body: Json, resources: Collection[str]) -> bool:
@@ -142,18 +173,20 @@ def _owners(body: Json) -> Iterator[tuple[str, str]]:
 
 def _pod_counts(
     manifest: Manifest, priorities: Mapping[str, int], lookup: Lookup, body: Json
-) -> list[tuple[Pod, int, ClaimTemplates]]:
-    """Return each of a workload's pods, how many of it run at once, and the claims that each one gets."""
+) -> list[tuple[Pod, PodSet, ClaimTemplates]]:
+    """Return each of a workload's pods, the set of it that runs at once, and the claims that each gets."""
     if not manifest.name:
         raise BadInput("metadata.name is missing")
     if manifest.kind == "Pod":
-        return [(_pod(manifest, priorities, PodSet("", body, 1)), 1, _claim_templates(body, {}))]
-    pod_sets = READERS[manifest.group, manifest.kind](body["spec"], Context(body["metadata"], lookup))
+        alone = PodSet("", body, 1)
+        return [(_pod(manifest, priorities, alone), alone, _claim_templates(body, {}))]
+    context = Context(manifest.namespace, manifest.name, body["metadata"], lookup)
+    pod_sets = READERS[manifest.group, manifest.kind](body["spec"], context)
     runs = not _is_stopped(body)
     return [
         (
             _pod(manifest, priorities, pods),
-            pods.replicas * runs,
+            pods._replace(replicas=pods.replicas * runs),
             _claim_templates(pods.template, body["spec"]),
         )
         for pods in pod_sets
@@ -210,6 +243,16 @@ def _pod(manifest: Manifest, priorities: Mapping[str, int], pods: PodSet) -> Pod
     if not spec["containers"]:
         raise KeyError("containers")
     metadata = {**(pods.template.get("metadata") or {}), "name": name, "namespace": manifest.namespace}
-    metadata["labels"] = {**controller_labels(manifest, pods.role), **(metadata.get("labels") or {})}
+    priority = int(spec.get("priority") or 0) or priorities.get(spec.get("priorityClassName") or "", 0)
+    metadata["labels"] = controller_labels(manifest, pods.role, priority) | (metadata.get("labels") or {})
     pod = Pod.from_json({**pods.template, "metadata": metadata})
-    return replace(pod, priority=pod.priority or priorities.get(spec.get("priorityClassName") or "", 0))
+    blocker = pods.blocker or _why_not_exclusive(pods.exclusive, pod.needs)
+    return replace(pod, priority=priority, needs=pod.needs.with_blocker(blocker) if blocker else pod.needs)
+
+
+def _why_not_exclusive(keys: Sequence[str], needs: PodRequirements) -> str | None:
+    """Return why the planner cannot give pods a domain of their own by these topology keys, or None."""
+    checked = {term.key for term in needs.affinity}
+    if key := next((key for key in keys if key not in checked), None):
+        return f"its exclusive topology is by {key:.100}, and gpupool cannot choose that label of a new node"
+    return None
