@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from datetime import date, datetime
 from pathlib import Path
 
-from gpupool.analysis.decoding import load_all
 from gpupool.api.budget import GPUBudget
 from gpupool.api.claim import GPUNodeClaim
 from gpupool.api.codec import load
@@ -98,7 +97,7 @@ async def read_cost_data(
         days = sorted(set(names) - {CARRIED_OVER})
         # Days before the newest one are complete, so they need no claims.
         complete = bool(days) and not current and all(span.end.isoformat() <= days[-1] for span in spans)
-        claims = [] if complete else load_all(GPUNodeClaim, await client.list(GPUNodeClaim.KIND))
+        claims = [] if complete else [load(GPUNodeClaim, raw) for raw in await client.list(GPUNodeClaim.KIND)]
         pools = [load(GPUPool, raw) for raw in await client.list(GPUPool.KIND)]
         ledgers = await _read_ledgers(client, spans, days) or [opening_record(pools, claims, now)]
         teams, vendors, identity = Teams(), [], ""

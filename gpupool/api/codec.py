@@ -1,39 +1,42 @@
 """Converts between JSON and the resource types."""
 
+from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from datetime import date, datetime, timedelta
 from decimal import Decimal
-from enum import Enum
 from functools import cache
 from typing import Any, TypeVar
 
-import dacite
+import cattrs
+from cattrs.gen import make_dict_structure_fn
 
 from gpupool.api.fields import Json, json_name
-from gpupool.api.values import Quantity, format_duration, format_time, parse_duration, parse_time
+from gpupool.api.values import format_duration, format_time, parse_duration, parse_time
 from gpupool.errors import BadInput
 
 T = TypeVar("T")
 
-_CONFIG = dacite.Config(
-    type_hooks={
-        Decimal: Decimal,
-        Quantity: Quantity,
-        timedelta: parse_duration,
-        datetime: parse_time,
-        date: date.fromisoformat,
-    },
-    cast=[Enum, tuple],
-    convert_key=json_name,
-    check_types=False,  # The schema has done that, on the API server or in `validation`.
-)
+_CONVERTER = cattrs.Converter(detailed_validation=False)
+_CONVERTER.register_structure_hook(Decimal, lambda text, _: Decimal(text))
+_CONVERTER.register_structure_hook(timedelta, lambda text, _: parse_duration(text))
+_CONVERTER.register_structure_hook(date, lambda text, _: date.fromisoformat(text))
+_CONVERTER.register_structure_hook(datetime, lambda text, _: parse_time(text))
+
+
+@_CONVERTER.register_structure_hook_factory(is_dataclass)
+def _decoder(cls: type) -> Callable[[Json, Any], Any]:
+    """Return the function that decodes a dataclass from the JSON names of its fields."""
+    renamed: dict[str, Any] = {name: cattrs.override(rename=key) for name, key in _names(cls)}
+    return make_dict_structure_fn(cls, _CONVERTER, **renamed)
 
 
 def load(cls: type[T], raw: Json) -> T:
     """Decode a stored object as `cls`, or raise BadInput. Fields that a newer version wrote are ignored."""
     try:
-        return dacite.from_dict(cls, raw, _CONFIG)
-    except (dacite.DaciteError, ArithmeticError, AttributeError, TypeError, ValueError) as error:
+        return _CONVERTER.structure(raw, cls)
+    except KeyError as error:
+        raise BadInput(f"cannot read this {cls.__name__}: it lacks the field {error}") from error
+    except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
         raise BadInput(f"cannot read this {cls.__name__}: {error}") from error
 
 
