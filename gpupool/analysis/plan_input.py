@@ -101,7 +101,7 @@ def plan_manifests(
     outcome = Outcome()
     outcome.unplaced += expansion.left_out
     outcome.plan_all(snapshot)
-    for warning in (*_unchecked(outcome), *_between_jobs(outcome), *_unknown_resources(outcome)):
+    for warning in (*_unchecked(outcome), *_unknown_resources(outcome)):
         warn(warning)
     return outcome
 
@@ -172,17 +172,6 @@ def _unchecked(outcome: Outcome) -> Iterator[str]:
     in_order = sorted(first.values(), key=lambda pod: -int(pod.uid))
     for pod in {(pod.key.rstrip("0123456789"), pod.needs.unchecked): pod for pod in in_order}.values():
         yield f"{pod.key}: {' and '.join(pod.needs.unchecked)} is not planned for, so it may need other nodes"
-
-
-def _between_jobs(outcome: Outcome) -> Iterator[str]:
-    """Yield one warning if a constraint of one whole job counts the pods of another, which it did not see."""
-    members = [(pod, pod.gang.key) for _, node in outcome.nodes for pod in node.pods if pod.gang]
-    terms = {(term, job): pod for pod, job in reversed(members) for term in pod.needs.topology}
-    for (term, job), pod in reversed(terms.items()):
-        others = (other for other, its_job in members if its_job != job and term.key != labels.HOSTNAME)
-        if any(term.selector.matches(other.namespace, other.labels) for other in others):
-            yield f"{pod.key}: topology between whole jobs is not planned for, so it may need other nodes"
-            return
 
 
 def _with_node_class(vendor: GPUVendor, manifests: Sequence[Manifest]) -> GPUVendor:

@@ -9,7 +9,6 @@ from gpupool.api.gang import POD_GROUP_KINDS, PROVISIONING_CLASS, Gang, GangKind
 from gpupool.api.pod import Pod
 from gpupool.api.pod_group import stated_minimum
 from gpupool.manifests.load import Manifest
-from gpupool.manifests.pod_labels import LWS
 from gpupool.manifests.pod_sets import count_in
 from gpupool.scheduling.jobs import in_pool
 
@@ -37,27 +36,17 @@ def with_minimums(
 ) -> list[Pod]:
     """Return the GPU pods with the size of each one's gang set to how many of them must start together.
 
-    `gpuless` counts each gang's other pods. A pod whose PodGroup is not in the files is in no gang. Nor is a
-    group that needs a domain to itself: gangs are planned one by one, and would all get the cheapest zone.
+    `gpuless` counts each gang's other pods. A pod whose PodGroup is not in the files is in no gang.
     """
     minimums = dict(filter(None, map(_stated_minimum, manifests)))
-    exclusive = {pod.gang.key for pod in pods if pod.gang and _repels_other_groups(pod)}
 
     def sized(gang: Gang) -> Gang | None:
-        if gang.key in exclusive:
-            return None
         if gang.kind not in POD_GROUP_KINDS:
             return gang._replace(size=None)  # All of its pods.
         minimum = minimums.get(gang.key, 0) - gpuless.get(gang.key, 0)
         return gang._replace(size=minimum) if minimum > 1 else None
 
     return [replace(pod, gang=sized(pod.gang)) if pod.gang else pod for pod in pods]
-
-
-def _repels_other_groups(pod: Pod) -> bool:
-    """Return True if the pod keeps other LeaderWorkerSet groups out of a domain larger than its node."""
-    rules = (rule for term in pod.needs.anti_affinity for rule in term.selector.term)
-    return any(rule.operator == "NotIn" and rule.key.startswith(LWS) for rule in rules)
 
 
 def _stated_minimum(manifest: Manifest) -> tuple[str, int] | None:

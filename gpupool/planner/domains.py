@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import chain
 
 from gpupool.api import labels
 from gpupool.api.pod import Pod
@@ -31,7 +32,8 @@ def pod_id(pod: Pod) -> PodId:
 
 def has_topology(pods: Sequence[Pod], rooms: Sequence[SchedulingNode], cluster: Surroundings) -> bool:
     """Return True if any constraint that spans nodes could apply to these pending pods."""
-    others = (*cluster.pods, *(pod for room in rooms for pod in room.pods)) if pods else ()
+    placed = chain((pod for pod, _ in cluster.expected), (pod for room in rooms for pod in room.pods))
+    others = chain(cluster.pods, placed) if pods else ()
     return any(pod.needs.topology for pod in pods) or any(pod.needs.repels for pod in others)
 
 
@@ -44,10 +46,12 @@ def build_topology(
     """
     nodes = {node.name: Location(node.name, node.labels, node.taints) for node in cluster.nodes}
     located = {pod_id(pod): (pod, nodes[pod.node_name]) for pod in cluster.pods if pod.node_name in nodes}
+    located |= {pod_id(pod): (pod, location) for pod, location in cluster.expected}
     located |= {pod_id(pod): (pod, room.location) for room in rooms for pod in room.pods}
     for pod in pods:
         located.pop(pod_id(pod), None)
-    locations = [*nodes.values(), *(room.location for room in rooms)]
+    expected = {location.host: location for _, location in cluster.expected}
+    locations = [*nodes.values(), *expected.values(), *(room.location for room in rooms)]
     undecided = (room for room in rooms if zones and room.labels.get(labels.ZONE) == UNDECIDED)
     distinct = {(frozenset(room.labels.items()), room.taints): room for room in undecided}
     locations += [

@@ -18,15 +18,6 @@ from gpupool.scheduling.requirements import PodRequirements
 from gpupool.scheduling.selectors import UNDECIDED, AffinityTerm, PodSelector, ScopedTerm, Spread
 
 
-class Surroundings(NamedTuple):
-    """All nodes of a cluster, the pods that are bound to them, the DaemonSets and the namespaces."""
-
-    nodes: Sequence[Node] = ()
-    pods: Sequence[Pod] = ()
-    daemon_sets: Sequence[DaemonSet] = ()
-    namespaces: Mapping[str, Mapping[str, str]] = {}  # The labels of each.
-
-
 class Location(NamedTuple):
     """A node as topology sees it. `host` is a Node's name, or any other unique value for a future node."""
 
@@ -37,6 +28,16 @@ class Location(NamedTuple):
     def domain(self, key: str) -> Hashable:
         """Return the node's value for the topology key, or None if it has none."""
         return self.host if key == labels.HOSTNAME else self.labels.get(key)
+
+
+class Surroundings(NamedTuple):
+    """All nodes of a cluster, the pods that are bound to them, the DaemonSets and the namespaces."""
+
+    nodes: Sequence[Node] = ()
+    pods: Sequence[Pod] = ()
+    daemon_sets: Sequence[DaemonSet] = ()
+    namespaces: Mapping[str, Mapping[str, str]] = {}  # The labels of each.
+    expected: Sequence[tuple[Pod, Location]] = ()  # Pending pods that have been given a place already.
 
 
 class _Query(NamedTuple):

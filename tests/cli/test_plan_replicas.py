@@ -219,13 +219,13 @@ def test_exclusive_placement_that_cannot_be_planned_buys_nothing(run, documents,
     assert [reason in found for found in unplaced(result)] == [True] * count
 
 
-@pytest.mark.parametrize(("keys", "warnings"), [([], 1), ([f"{LWS}group-key"], 0)])
-def test_a_constraint_between_whole_jobs_gives_a_warning(run, keys, warnings):  # noqa: F811
+@pytest.mark.parametrize(("keys", "zones"), [([], 2), ([f"{LWS}group-key"], 1)])
+def test_a_constraint_between_whole_jobs_is_planned(run, keys, zones):  # noqa: F811
     selector = {"matchLabels": {f"{LWS}worker-index": "0"}}
     term = {"topologyKey": ZONE, "labelSelector": selector, "matchLabelKeys": keys}
     leader = with_spec(affinity={"podAntiAffinity": {REQUIRED: [term]}})
     result = run([*pool_of(9), lws(size=2, leaderTemplate=leader)])
-    assert result.stderr.count("topology between whole jobs") == warnings
+    assert (result.exit_code, len(placed(result))) == (0, zones)
 
 
 def test_unknown_zones_give_one_warning_for_all_jobs(run):  # noqa: F811

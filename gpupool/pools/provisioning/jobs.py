@@ -14,6 +14,7 @@ from gpupool.api.pod import Pod
 from gpupool.api.pool_status import GroupPhase, GroupStatus, Order, RollbackCause
 from gpupool.api.provisioning_request import PROVISIONED
 from gpupool.ledger.limits import Limits
+from gpupool.planner.domains import has_topology, unbindable
 from gpupool.planner.jobs import JobPlan, JobPlanner, describe_nodes, exceeded_limits
 from gpupool.planner.nodes import SchedulingNode, schedule_existing
 from gpupool.planner.reasons import UnschedulableReason
@@ -32,6 +33,7 @@ from gpupool.pools.state.pool import PoolState
 from gpupool.pools.state.timers import deadlines, run_timers
 from gpupool.pools.state.workloads import by_workload
 from gpupool.scheduling.jobs import Job
+from gpupool.scheduling.topology import Location, Surroundings
 
 LAUNCHING = "Launching"
 _GANG_GRACE = timedelta(minutes=1)  # For a gang's pods to be recreated, or to be bound once it has formed.
@@ -88,7 +90,7 @@ def serve_jobs(
 
 
 class _JobServer:
-    """Serves one job after another. Each sees the limits and the free room that the earlier ones left."""
+    """Serves one job after another. Each sees the pods, limits and free room that earlier ones left."""
 
     def __init__(
         self, state: PoolState, pending: PendingPods, rooms: dict[str, SchedulingNode], at_once: bool
@@ -102,6 +104,8 @@ class _JobServer:
         self._short: list[GroupStatus] = []  # Groups that lack nodes which are not to be had now.
         self._refused: dict[Hashable, PendingReason] = {}  # So that equal jobs are planned only once.
         self._purchases = 0
+        self._expected: list[tuple[Pod, Location]] = []  # The nominated pods, for topology constraints.
+        self._repelling: list[tuple[Pod, Location]] = []  # Those that matter even to a job that has none.
         for group in state.groups:
             if group.job and group.phase != GroupPhase.ROLLED_BACK:
                 self.result.booked.update(node.name for node in groups.members(group, state.active))
@@ -282,7 +286,7 @@ class _JobServer:
         orders = place_orders(state, to_buy, self._originals, for_pending_pods=True, group=name)
         for order, new in zip(orders, to_buy, strict=True):
             self._rooms[order.name] = replace(new.room, name=order.name, planned=order.shapes)
-            self.result.nominated[order.name] = [self._originals[pod.uid] for pod in new.pods]
+            self._expect(order.name, [self._originals[pod.uid] for pod in new.pods])
         borrowed = [node for node in state.active if node.name in found.placed]
         deadline = state.now + self._timeout * (2 if unknown else 1)
         group = groups.with_nodes(
@@ -311,12 +315,17 @@ class _JobServer:
             names = [node.name for node in groups.members(group, self._state.active)] if group.job else []
             rooms = [self._rooms[name].copy() for name in names if name in self.result.booked]
             placed, left = schedule_existing(job.pods, rooms)
-            if not left:
+            if not left and self._topology_allows(job.pods, rooms):
                 self._nominate(placed)
                 message = f"it fits on the nodes of {group.job}, and waits for that job to start first"
                 self.result.progress[job.key] = PendingReason(QUEUED, message)
                 return True
         return False
+
+    def _topology_allows(self, pods: Sequence[Pod], rooms: Sequence[SchedulingNode]) -> bool:
+        """Return True if no topology constraint keeps the pods from where they stand in `rooms`."""
+        cluster = self._surroundings(pods)
+        return not (has_topology(pods, rooms, cluster) and unbindable(pods, rooms, cluster, {}, ()))
 
     def _planner(self, job: Job, pods: Sequence[Pod], zone: str | None = None) -> JobPlanner:
         """Return a planner that avoids the zones in which the job was rolled back lately."""
@@ -337,7 +346,7 @@ class _JobServer:
             and (node.ready or workloads.issuperset(bought_for(node.claim)))
         ]
         retries = [self._retries.get(pod.uid, pod) for pod in pods]
-        return JobPlanner(offerings, retries, rooms, state.limits, state.snapshot.surroundings, zone)
+        return JobPlanner(offerings, retries, rooms, state.limits, self._surroundings(pods), zone)
 
     def _attempts(self, job: Job) -> list[GroupStatus]:
         return groups.failed_attempts(self.result.groups.values(), job.key, job.uid)
@@ -409,8 +418,19 @@ class _JobServer:
 
     def _nominate(self, placed: Mapping[str, Sequence[Pod]]) -> None:
         for name, pods in placed.items():
-            added = [self._rooms[name].add(self._originals[pod.uid]) for pod in pods]
-            self.result.nominated.setdefault(name, []).extend(added)
+            self._expect(name, [self._rooms[name].add(self._originals[pod.uid]) for pod in pods])
+
+    def _expect(self, claim: str, pods: Sequence[Pod]) -> None:
+        """Record that the pods will run on the claim's node."""
+        self.result.nominated.setdefault(claim, []).extend(pods)
+        location = self._rooms[claim].location
+        self._expected += [(pod, location) for pod in pods]
+        self._repelling += [(pod, location) for pod in pods if pod.needs.repels]
+
+    def _surroundings(self, pods: Sequence[Pod]) -> Surroundings:
+        """Return what topology constraints count for these pods, with the pods that were placed before."""
+        expected = self._expected if any(pod.needs.topology for pod in pods) else self._repelling
+        return self._state.snapshot.surroundings._replace(expected=tuple(expected))
 
     def _wait(self, job: Job, why: PendingReason, pods: Iterable[Pod]) -> None:
         self.result.progress[job.key] = why
