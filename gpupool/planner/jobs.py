@@ -18,7 +18,7 @@ from gpupool.planner.plan import Plan, plan
 from gpupool.planner.preferences import PoolOfferings
 from gpupool.planner.reasons import Unschedulable, UnschedulableReason, over_quota, reason_of_limit
 from gpupool.planner.solve import NewNode, price_of
-from gpupool.scheduling.selectors import UNDECIDED
+from gpupool.scheduling.selectors import UNDECIDED, AffinityTerm
 from gpupool.scheduling.topology import Surroundings
 
 ANY_ZONE = ""
@@ -77,8 +77,7 @@ class JobPlanner:
         if self.zone is not None:
             return [self.zone]
         shapes = {pod.needs for pod in self.pods}
-        apart = {term.key for needs in shapes for term in needs.anti_affinity}
-        if labels.ZONE in apart.union(term.key for needs in shapes for term in needs.spread):
+        if any(term.key == labels.ZONE for needs in shapes for term in needs.spread) or self._repels_itself():
             return [ANY_ZONE]
         able = [
             {offering.zone for offering in self.offerings.all if offering.fits(needs)}
@@ -88,6 +87,19 @@ class JobPlanner:
         common = set.intersection(*able)
         named = sorted(zone for zone in common if zone and zone != UNDECIDED)
         return named if named and self._sells_in(named) else [*named, ANY_ZONE]
+
+    def _repels_itself(self) -> bool:
+        """Return True if the anti-affinity of one of the pods keeps another of them out of its zone."""
+        holders: dict[AffinityTerm, list[Pod]] = {}
+        for pod in self.pods:
+            for term in pod.needs.anti_affinity:
+                if term.key == labels.ZONE:
+                    holders.setdefault(term, []).append(pod)
+        return any(
+            (len(pods) > 1 or other is not pods[0]) and term.selector.matches(other.namespace, other.labels)
+            for term, pods in holders.items()
+            for other in self.pods
+        )
 
     def _sells_in(self, zones: Sequence[str]) -> bool:
         """Return True if more than a reservation, which may be full or closing, is on offer there."""

@@ -35,6 +35,12 @@ def test_a_gang_without_constraints_keeps_out_of_the_zone_of_one_that_repels_it(
     assert (sorted(world.zones()), len(world.ordered), len(world.running())) == ([A, A, B, B], 4, 4)
 
 
+def test_a_gang_whose_pods_repel_each_other_spans_zones():
+    affinity = {"podAntiAffinity": by_zone("In", "a")}
+    world = JobWorld().gang("a", 2, labels={GROUP: "a"}, affinity=affinity).run(HOUR)
+    assert (sorted(world.zones()), len(world.running())) == ([A, B], 2)
+
+
 def test_the_spare_room_of_another_job_is_no_place_for_a_gang_that_it_repels():
     world = JobWorld(preferences=[{"instanceTypes": ["four"]}])
     with_own_zone(with_own_zone(world, "a"), "b").run(MINUTE)
