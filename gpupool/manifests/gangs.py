@@ -9,7 +9,7 @@ from gpupool.api.gang import POD_GROUP_KINDS, PROVISIONING_CLASS, Gang, GangKind
 from gpupool.api.pod import Pod
 from gpupool.api.pod_group import stated_minimum
 from gpupool.manifests.load import Manifest
-from gpupool.manifests.pod_sets import count_in
+from gpupool.manifests.pod_sets.base import count_in
 from gpupool.scheduling.jobs import in_pool
 
 

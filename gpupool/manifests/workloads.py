@@ -13,7 +13,9 @@ from gpupool.errors import BadInput
 from gpupool.manifests.gangs import in_gangs, with_minimums
 from gpupool.manifests.load import Manifest
 from gpupool.manifests.pod_labels import controller_labels
-from gpupool.manifests.pod_sets import KSERVE_CONFIG, READERS, Context, Lookup, NotCounted, PodSet
+from gpupool.manifests.pod_sets.base import Context, Lookup, NotCounted, PodSet
+from gpupool.manifests.pod_sets.kserve import KSERVE_CONFIG
+from gpupool.manifests.pod_sets.readers import READERS
 from gpupool.scheduling.requirements import PodRequirements
 from gpupool.scheduling.selectors import required
 from gpupool.scheduling.volumes import PersistentVolumeClaim
