@@ -1,7 +1,7 @@
 """The PodGroups of Kubernetes and of other schedulers, and whether their queues let them run."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
 from gpupool.api.fields import Json
@@ -22,6 +22,14 @@ def stated_minimum(kind: GangKind, spec: Json) -> tuple[Json, str]:
     return spec, "minMember"
 
 
+class Level(NamedTuple):
+    """A label on which the nodes of some of a gang's pods must agree."""
+
+    key: str
+    subgroup: str = ""  # The subgroup of KAI that requires it, or "" for the whole gang.
+    parts: frozenset[str] = frozenset()  # That subgroup and those below it.
+
+
 class PodGroup(NamedTuple):
     """What gpupool reads of a PodGroup."""
 
@@ -31,7 +39,7 @@ class PodGroup(NamedTuple):
     phase: str
     min_resources: Mapping[str, int]
     created: str
-    topology_keys: tuple[str, ...] = ()  # Its pods' nodes must agree on each of these labels.
+    levels: tuple[Level, ...] = ()
     part_minimums: Mapping[str, int] | None = {}  # By task or subgroup. None if they cannot be worked out.
     shared_templates: tuple[str, ...] = ()  # Each ResourceClaimTemplate makes one claim for all of its pods.
     unsupported: str | None = None  # What it requires that no purchase is known to satisfy.
@@ -54,7 +62,7 @@ class PodGroup(NamedTuple):
             phase=phase,
             min_resources=amounts(spec.get("minResources") or {}),
             created=(raw.get("metadata") or {}).get("creationTimestamp") or "",
-            topology_keys=_topology_keys(spec),
+            levels=_levels(spec),
             # The status does not say which parts the succeeded members were in.
             part_minimums={} if succeeded else _part_minimums(spec),
             shared_templates=tuple(
@@ -66,15 +74,23 @@ class PodGroup(NamedTuple):
         )
 
 
-def _topology_keys(spec: Json) -> tuple[str, ...]:
-    """Return the required topology keys of Kubernetes or KAI. A subgroup's counts for the whole gang."""
+def _levels(spec: Json) -> tuple[Level, ...]:
+    """Return the topology that a PodGroup of Kubernetes or KAI requires."""
     of_kubernetes = (spec.get("schedulingConstraints") or {}).get("topology") or ()
-    of_kai = (part.get("topologyConstraint") or {} for part in (spec, *(spec.get("subGroups") or ())))
-    keys = (
-        *(rule.get("key") for rule in of_kubernetes),
-        *(rule.get("requiredTopologyLevel") for rule in of_kai),
-    )
-    return tuple(dict.fromkeys(filter(None, keys)))
+    levels, subgroups = [Level(rule["key"]) for rule in of_kubernetes], spec.get("subGroups") or ()
+    for part in (spec, *subgroups):
+        if key := (part.get("topologyConstraint") or {}).get("requiredTopologyLevel"):
+            name = part.get("name", "")
+            levels.append(Level(key, name, _family(name, subgroups)) if name else Level(key))
+    return tuple(levels)
+
+
+def _family(name: str, subgroups: Sequence[Json]) -> frozenset[str]:
+    """Return the names of a subgroup and of all that are below it."""
+    found = {name}
+    while children := {part["name"] for part in subgroups if part.get("parent") in found} - found:
+        found |= children
+    return frozenset(found)
 
 
 def _part_minimums(spec: Json) -> dict[str, int] | None:

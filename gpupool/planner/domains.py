@@ -225,7 +225,12 @@ class _Stage:
             for other in self.followers
             if other is not pod
             and id(other) not in self.done
-            and all(term.selector.matches(pod.namespace, pod.labels) for term in other.needs.affinity)
+            and all(
+                term.selector.matches(pod.namespace, pod.labels)
+                for terms in other.needs.affinity_sets
+                if any(term.key == labels.HOSTNAME for term in terms)
+                for term in terms
+            )
         ]
 
 

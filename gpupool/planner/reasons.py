@@ -180,7 +180,8 @@ def why_rejected(offerings: Sequence[Offering], needs: PodRequirements) -> str:
     closest = [offering for offering, rejection in rejections.items() if rejection == furthest]
     match reason := furthest[1]:
         case Requirement(key=key, operator=operator) if operator == DECIDED:
-            return f"its PodGroup needs nodes with the same {key}, which is not known before a node is bought"
+            why = f"its PodGroup needs nodes with the same {key}, which is not known before a node is bought"
+            return why if "/" in key else f"{why}. If that is an alias in KAI, name the node label instead"
         case Requirement(key=key) if not any(reason in term for term in needs.as_declared.node_terms):
             return f"no offer has {reason}, which its volumes or devices need ({_label_hint(key, closest)})"
         case Requirement(key=key):

@@ -12,11 +12,10 @@ from gpupool.api.pod import Owner, Pod
 from gpupool.api.pod_group import PodGroup
 from gpupool.api.provisioning_request import PROVISIONED, ProvisioningRequest
 from gpupool.scheduling.equivalence import by_priority
-from gpupool.scheduling.selectors import DECIDED, AffinityTerm, PodSelector, Requirement
+from gpupool.scheduling.selectors import DECIDED, MEMBER_OF, AffinityTerm, PodSelector, Requirement
 
 INVALID_REQUEST, EXPIRED = "InvalidRequest", "Expired"
 _NOT_ADMITTED, _INCOMPLETE = "NotAdmitted", "GangIncomplete"
-_MEMBER_OF = "member of"  # A label that only the planner sees. No real label has a space in its key.
 _NEVER = datetime.max.replace(tzinfo=UTC)
 
 
@@ -74,12 +73,16 @@ def with_group_topology(pods: Iterable[Pod], objects: JobObjects) -> list[Pod]:
     """Return the pods in order, with each PodGroup's topology keys as affinity between its members."""
 
     def tied(pod: Pod, gang: Gang) -> Pod:
-        if not ((group := objects.group_of(gang)) and (keys := group.topology_keys)):
-            return pod
-        members = PodSelector((Requirement(_MEMBER_OF, "In", (gang.key,)),), (gang.namespace,))
-        known = tuple(Requirement(key, DECIDED) for key in keys if key != labels.HOSTNAME)
-        needs = pod.needs.narrowed([known]).with_affinity(AffinityTerm(key, members) for key in keys)
-        return replace(pod, labels=pod.labels | {_MEMBER_OF: gang.key}, needs=needs)
+        group, part = objects.group_of(gang), _part(gang, pod)
+        for level in group.levels if group else ():
+            if part and level.subgroup and part not in level.parts:
+                continue
+            label = f"{MEMBER_OF} {level.subgroup}"  # A pod that names no subgroup may be in any.
+            members = PodSelector((Requirement(label, "In", (gang.key,)),), (gang.namespace,))
+            known = () if level.key == labels.HOSTNAME else (Requirement(level.key, DECIDED),)
+            needs = pod.needs.narrowed([known]).with_affinity([AffinityTerm(level.key, members)])
+            pod = replace(pod, labels=pod.labels | {label: gang.key}, needs=needs)
+        return pod
 
     return [tied(pod, pod.gang) if pod.gang else pod for pod in pods]
 

@@ -116,6 +116,17 @@ class PodRequirements(NamedTuple):
         return [spread for spread in self.spread if spread.key == labels.HOSTNAME]
 
     @property
+    def affinity_sets(self) -> list[list[AffinityTerm]]:
+        """Return the affinity terms in sets, each of which one pod must match as a whole.
+
+        The pod's own terms are one set. Those of its PodGroup, and of each subgroup, may match other pods.
+        """
+        sets: dict[PodSelector | None, list[AffinityTerm]] = {}
+        for found in self.affinity:
+            sets.setdefault(found.selector if found.selector.of_pod_group else None, []).append(found)
+        return list(sets.values())
+
+    @property
     def has_host_affinity(self) -> bool:
         """Return True if the pod must share its node with another pod."""
         return any(term.key == labels.HOSTNAME for term in self.affinity)

@@ -19,6 +19,9 @@ MATCHES, MISMATCHES = "matches", "does not match"
 DECIDED = "is decided"
 """An operator that only a PodGroup's topology yields. The label must exist, and not be undecided."""
 
+MEMBER_OF = "member of"
+"""How the labels begin that the planner gives to a PodGroup's pods. No real label has a space in its key."""
+
 _OPERATORS = ("In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt")
 
 
@@ -148,6 +151,11 @@ class PodSelector(NamedTuple):
         )
         everywhere = raw.get("namespaceSelector") is not None
         return cls(found, () if everywhere else tuple(map(intern, raw.get("namespaces") or (namespace,))))
+
+    @property
+    def of_pod_group(self) -> bool:
+        """Return True if it selects the members of a PodGroup or of one of its subgroups."""
+        return any(requirement.key.startswith(MEMBER_OF) for requirement in self.term)
 
     def matches(self, namespace: str, found: Mapping[str, str]) -> bool:
         in_scope = not self.namespaces or namespace in self.namespaces

@@ -97,7 +97,10 @@ class Topology:
 
     def rejection(self, pod: Pod, location: Location) -> str | None:
         """Return the constraint that keeps the pod from this location. An undecided domain breaks none."""
-        return self._affinity(pod, location) or self.exclusion(pod, location)
+        for terms in pod.needs.affinity_sets:
+            if reason := self._affinity(pod, location, terms):
+                return reason
+        return self.exclusion(pod, location)
 
     def exclusion(self, pod: Pod, location: Location) -> str | None:
         """Return the spread or anti-affinity that keeps the pod from this location, whatever its affinity."""
@@ -118,8 +121,11 @@ class Topology:
 
     def daemon_set_satisfies(self, pod: Pod, location: Location) -> bool:
         """Return True if a DaemonSet will give a future node a pod that satisfies the pod's affinity."""
+        return any(self._daemon_set_matches(terms, location) for terms in pod.needs.affinity_sets)
+
+    def _daemon_set_matches(self, terms: Sequence[AffinityTerm], location: Location) -> bool:
         return not isinstance(location.host, str) and any(
-            all(term.selector.matches(daemons.namespace, daemons.labels) for term in pod.needs.affinity)
+            all(term.selector.matches(daemons.namespace, daemons.labels) for term in terms)
             and matches_node(daemons.needs, location.labels, location.taints)
             for daemons in self._daemon_sets
         )
@@ -137,16 +143,16 @@ class Topology:
                 return f"its topology spread over {spread.key} would exceed maxSkew {spread.max_skew}"
         return None
 
-    def _affinity(self, pod: Pod, location: Location) -> str | None:
+    def _affinity(self, pod: Pod, location: Location, terms: Sequence[AffinityTerm]) -> str | None:
         """Require, in the domain of each term, a pod that matches all of the terms."""
-        selectors = tuple(term.selector for term in pod.needs.affinity)
-        counts = {term.key: self._count(_Query(term.key, selectors)) for term in pod.needs.affinity}
+        selectors = tuple(term.selector for term in terms)
+        counts = {term.key: self._count(_Query(term.key, selectors)) for term in terms}
         # The first of a set of pods that select each other may go anywhere.
         first = not any(counts.values()) and _Query("", selectors).selects(pod)
         for key, found in counts.items():
             domain = location.domain(key)
             satisfied = first or domain in found or domain == UNDECIDED
-            if domain is None or not (satisfied or self.daemon_set_satisfies(pod, location)):
+            if domain is None or not (satisfied or self._daemon_set_matches(terms, location)):
                 return f"its pod affinity needs a matching pod with the same {key}"
         return None
 

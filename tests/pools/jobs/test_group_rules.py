@@ -18,13 +18,13 @@ KUBERNETES, VOLCANO, KAI = GangKind.KUBERNETES, GangKind.VOLCANO, GangKind.KAI
 RACK = "example.com/rack"
 
 
-def within(key, world, policy=None):
+def within(key, world, policy=None, **shape):
     spec = {
         "schedulingPolicy": policy or {"gang": {"minCount": 4}},
         "schedulingConstraints": {"topology": [{"key": key}]},
     }
     world.pod_groups[KUBERNETES] = {"ml/train": PodGroup.from_json(KUBERNETES, {"spec": spec})}
-    return world.gang("train", 4, schedulingGroup={"podGroupName": "train"})
+    return world.gang("train", 4, schedulingGroup={"podGroupName": "train"}, **shape)
 
 
 @pytest.mark.parametrize("key", [labels.ZONE, labels.REGION, labels.POOL, labels.INSTANCE_TYPE])
@@ -72,12 +72,52 @@ def test_a_lost_member_gets_no_node_outside_the_zone_of_the_others():
     assert (len(world.running()), B in world.zones()) == (3, False)
 
 
-def test_only_the_required_levels_of_kai_count():
-    spec = {
-        "topologyConstraint": {"requiredTopologyLevel": labels.REGION, "preferredTopologyLevel": RACK},
-        "subGroups": [{"name": "a", "topologyConstraint": {"requiredTopologyLevel": labels.ZONE}}],
-    }
-    assert PodGroup.from_json(KAI, {"spec": spec}).topology_keys == (labels.REGION, labels.ZONE)
+def level(key):
+    return {"topologyConstraint": {"requiredTopologyLevel": key, "preferredTopologyLevel": RACK}}
+
+
+def in_subgroups(of_leaves, of_parent=None, of_gang=None, *, labelled=True):
+    """Return a world with a gang of KAI whose subgroups a and b each fill one machine."""
+    world = JobWorld(preferences=[{"instanceTypes": ["one", "four"]}])
+    leaves = [{"name": name, "minMember": 4, "parent": "top"} | level(of_leaves) for name in "ab"]
+    spec = {"minMember": 8, "subGroups": [{"name": "top"} | level(of_parent), *leaves]} | level(of_gang)
+    world.pod_groups[KAI] = {"ml/train": PodGroup.from_json(KAI, {"spec": spec})}
+    for name in "ab":
+        world.gang(name, 4, labels={PART_LABELS[KAI]: name} if labelled else {})
+    for name in list(world.pods):
+        world.change(name, gang=Gang(KAI, "ml", "train"))
+    return world.run(HOUR)
+
+
+@pytest.mark.parametrize("above", [(), (labels.ZONE,), (labels.ZONE, labels.REGION)])
+def test_each_subgroup_of_kai_gets_its_own_host(above):
+    world = in_subgroups(labels.HOSTNAME, *above)
+    assert ([claim.spec.instance_type for claim in world.live()], len(world.running())) == (["four"] * 2, 8)
+
+
+@pytest.mark.parametrize(
+    ("levels", "labelled"),
+    [
+        pytest.param((labels.ZONE, labels.HOSTNAME), True, id="the parent needs one host"),
+        pytest.param((labels.HOSTNAME, None, RACK), True, id="the gang needs one rack"),
+        pytest.param((labels.HOSTNAME,), False, id="the pods do not name their subgroups"),
+    ],
+)
+def test_the_levels_above_a_subgroup_count_too(levels, labelled):
+    assert in_subgroups(*levels, labelled=labelled).ordered == []
+
+
+def test_a_level_that_may_be_an_alias_is_explained():
+    world = in_subgroups(None, None, "zone")
+    assert world.ordered == []
+    assert "alias" in world.decision.unserved[0][1].message
+
+
+def test_a_members_own_affinity_may_select_a_pod_outside_the_gang():
+    world = JobWorld().gang("cache", 1, labels={"app": "cache"}, nodeSelector={labels.ZONE: B}).run(HOUR)
+    term = {"topologyKey": labels.ZONE, "labelSelector": {"matchLabels": {"app": "cache"}}}
+    affinity = {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
+    assert within(labels.REGION, world, affinity=affinity).run(HOUR).zones() == [B] * 5
 
 
 def served(kind, spec, *, labelled=True, running=(), claims=()):
