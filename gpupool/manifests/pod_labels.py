@@ -8,6 +8,7 @@ from gpupool.manifests.load import Manifest
 
 LWS = "leaderworkerset.sigs.k8s.io/"
 JOB_SET = "jobset.sigs.k8s.io/"
+KUBEFLOW = "training.kubeflow.org/"
 COMPLETION_INDEX = "batch.kubernetes.io/job-completion-index"
 _JOB_NAMES = ("job-name", "batch.kubernetes.io/job-name")
 _JOB_UIDS = ("controller-uid", "batch.kubernetes.io/controller-uid")
@@ -37,9 +38,14 @@ def controller_labels(manifest: Manifest, role: str, priority: int) -> dict[str,
             found = {f"{LWS}name": name}
         case "batch.volcano.sh", _:
             found = {"volcano.sh/job-name": name, "volcano.sh/task-spec": role}
-        case "kubeflow.org", kind:
-            role_key = "job-role" if kind == "MPIJob" else "replica-type"
-            found = {"training.kubeflow.org/job-name": name, f"training.kubeflow.org/{role_key}": role}
+        case "kubeflow.org", "MPIJob" if manifest.body["apiVersion"] != "kubeflow.org/v1":  # MPI Operator's.
+            found = {f"{KUBEFLOW}job-name": name, f"{KUBEFLOW}job-role": role}
+            if role == "launcher":
+                found |= of_job(f"{name}-launcher", unique)
+        case "kubeflow.org", _:
+            found = {f"{KUBEFLOW}job-name": name, f"{KUBEFLOW}replica-type": role}
+            if role == "launcher":
+                found[f"{KUBEFLOW}job-role"] = "master"
         case "ray.io", kind if role != "submitter":
             found = {
                 "ray.io/cluster": name if kind == "RayCluster" else f"{kind}/{name}",

@@ -18,6 +18,7 @@ from tests.cli.test_plan_kinds import (
     lws,
     mpi_job,
     pytorch,
+    ray,
     replicated_job,
     training_runtime,
     volcano_job,
@@ -60,6 +61,19 @@ def subgroups(size, **policy):
     return lws(size=size, subGroupPolicy={"subGroupSize": 2, **policy})
 
 
+def kubeflow(kind, field, *roles):
+    replicas = {role: {"replicas": 2 if role == "Worker" else 1, "template": TEMPLATE} for role in roles}
+    return document("kubeflow.org", kind, {field: replicas})
+
+
+def ray_cluster(**group):
+    return document("ray.io", "RayCluster", ray(replicas=2, **group))
+
+
+ROLE = "training.kubeflow.org/job-role"
+MPI_V1 = mpi_job({"replicas": 2})
+MPI_V2 = MPI_V1 | {"apiVersion": "kubeflow.org/v2beta1"}
+PARTITIONED = volcano_job({"replicas": 4, "partitionPolicy": {"totalPartitions": 2, "partitionSize": 2}})
 TWO_ROLES = job_set(
     replicated_job("cpu", CPU_ONLY, 3) | {"groupName": "other"},
     replicated_job("a", TEMPLATE, 2, parallelism=2),
@@ -82,11 +96,29 @@ LABELS = {
     "a group's pod-name": ([lws(size=2)], "statefulset.kubernetes.io/pod-name", "w-0 w-1 w-0-1 w-1-1"),
     "subgroups": ([subgroups(4)], f"{LWS}subgroup-index", "0 0 0 1 1 0 1 1"),
     "a leader that is extra": ([subgroups(5)], f"{LWS}subgroup-index", "0 0 0 0 1 1 0 0 1 1"),
-    "a leader in no subgroup": ([subgroups(3, type="LeaderExcluded")], f"{LWS}subgroup-index", "- - 0 0 0 0"),
+    "a leader in no subgroup": (
+        [subgroups(3, subGroupPolicyType="LeaderExcluded")],
+        f"{LWS}subgroup-index",
+        "- - 0 0 0 0",
+    ),
     "Volcano": ([volcano_job({"replicas": 2})], "volcano.sh/task-index", "0 1"),
     "PyTorchJob": ([pytorch()], REPLICA, "0 0 1 2"),
     "MPIJob": ([mpi_job({"replicas": 2})], REPLICA, "- 0 1"),
     "a launcher that works": ([mpi_job({"replicas": 2}, runLauncherAsWorker=True)], REPLICA, "0 1 2"),
+    "partition-id": ([PARTITIONED], "volcano.sh/partition-id", "0 0 1 1"),
+    "a master": ([pytorch()], ROLE, "master - - -"),
+    "a chief": ([kubeflow("TFJob", "tfReplicaSpecs", "Chief", "Worker")], ROLE, "master - -"),
+    "the first worker leads": ([kubeflow("TFJob", "tfReplicaSpecs", "PS", "Worker")], ROLE, "- master -"),
+    "no worker of Paddle leads": ([kubeflow("PaddleJob", "paddleReplicaSpecs", "Worker")], ROLE, "- -"),
+    "Training Operator's MPI roles": ([MPI_V1], ROLE, "master - -"),
+    "its replica types": ([MPI_V1], "training.kubeflow.org/replica-type", "launcher worker worker"),
+    "MPI Operator's roles": ([MPI_V2], ROLE, "launcher worker worker"),
+    "its launcher is a Job": ([MPI_V2], "job-name", "w-launcher - -"),
+    "Ray's replicas": ([ray_cluster(numOfHosts=2)], "ray.io/worker-group-replica-index", "0 0 1 1"),
+    "Ray's hosts": ([ray_cluster(numOfHosts=2)], "ray.io/replica-host-index", "0 1 0 1"),
+    "replicas of one host": ([ray_cluster()], "ray.io/worker-group-replica-index", "0 1"),
+    "one host has no index": ([ray_cluster()], "ray.io/replica-host-index", "- -"),
+    "the labels of a Ray group": ([ray_cluster(labels={"tier": "a"})], "tier", "a a"),
 }
 
 
@@ -121,6 +153,29 @@ def test_match_label_keys_keep_apart_only_the_pods_of_one_job(run):  # noqa: F81
     assert (result.exit_code, placed(result)) == (0, ["a-0 a-2", "a-1 a-3"])
 
 
+def test_match_label_keys_keep_apart_only_the_hosts_of_one_ray_replica(run):  # noqa: F811
+    cluster = ray_cluster(numOfHosts=2, template=apart_within("ray.io/worker-group-replica-name"))
+    result = run([*pool_of(9), cluster])
+    assert (result.exit_code, placed(result)) == (0, ["gpu-0 gpu-2", "gpu-1 gpu-3"])
+
+
+def test_the_resources_of_a_train_job_are_laid_over_those_of_its_runtime():
+    runtime = training_runtime("node")
+    (entry,) = runtime["spec"]["template"]["spec"]["replicatedJobs"]
+    (container,) = entry["template"]["spec"]["template"]["spec"]["containers"]
+    container["resources"] = {"limits": {"cpu": 30, "nvidia.com/gpu": 8}}
+    needs = pods_of(TRAIN_JOB, runtime)[0].needs
+    assert (needs.request("cpu"), needs.request("nvidia.com/gpu")) == (30_000, 1)
+
+
+def test_an_initializer_of_a_train_job_is_one_job():
+    runtime, entry = training_runtime("node"), replicated_job("model", TEMPLATE, 3)
+    step = {"trainer.kubeflow.org/trainjob-ancestor-step": "model-initializer"}
+    entry["template"]["metadata"] = {"labels": step}
+    runtime["spec"]["template"]["spec"]["replicatedJobs"].insert(0, entry)
+    assert [pod.labels[f"{JOB_SET}job-global-index"] for pod in pods_of(TRAIN_JOB, runtime)] == list("0111")
+
+
 def test_another_workload_can_select_one_replica(run):  # noqa: F811
     term = {"topologyKey": ZONE, "labelSelector": {"matchLabels": {"apps.kubernetes.io/pod-index": "0"}}}
     other = job(parallelism=1, template=with_spec(affinity={"podAntiAffinity": {REQUIRED: [term]}}))
@@ -148,6 +203,10 @@ BY_ZONE = {
         ["leader-0 leader-1 worker-0 worker-1"],
     ),
     "a JobSet": (job_set(annotations={EXCLUSIVE_JOBS: ZONE}), ["a-0 a-1", "a-2 a-3"]),
+    "a JobSet's node-selector alone does not reach its Jobs": (
+        job_set(exclusive_role(ZONE), annotations={f"alpha.{JOB_SET}node-selector": "true"}),
+        ["a-0 a-1", "a-2 a-3"],
+    ),
     "a replicated job overrides its JobSet": (
         job_set(exclusive_role(ZONE), annotations={EXCLUSIVE_JOBS: "example.com/rack"}),
         ["a-0 a-1", "a-2 a-3"],
@@ -210,8 +269,18 @@ def rack_runtime():
             4,
             "labelled for its Job",
         ),
+        (
+            [
+                job_set(
+                    replicated_job("a", TEMPLATE, completionMode="NonIndexed"),
+                    annotations={EXCLUSIVE_JOBS: HOST},
+                )
+            ],
+            1,
+            "no pods for a NonIndexed Job",
+        ),
     ],
-    ids=["LeaderWorkerSet", "JobSet", "TrainJob", "the node selector strategy"],
+    ids=["LeaderWorkerSet", "JobSet", "TrainJob", "the node selector strategy", "no pod has index 0"],
 )
 def test_exclusive_placement_that_cannot_be_planned_buys_nothing(run, documents, count, reason):  # noqa: F811
     result = run(documents, *ANYWHERE)

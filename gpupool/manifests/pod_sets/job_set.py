@@ -8,12 +8,13 @@ from typing import NamedTuple
 from gpupool.api.fields import Json
 from gpupool.manifests.exclusive import kept_apart, kept_together
 from gpupool.manifests.pod_labels import COMPLETION_INDEX, JOB_SET, of_job
-from gpupool.manifests.pod_sets.base import Context, NotCounted, PodSet, count_in
+from gpupool.manifests.pod_sets.base import Context, NotCounted, PodSet, count_in, overlaid
 from gpupool.manifests.pod_sets.kubernetes import pods_at_once
 
 _JOB_SET_EXCLUSIVE = f"alpha.{JOB_SET}exclusive-topology"
 _JOB_SET_NODE_SELECTOR = f"alpha.{JOB_SET}node-selector"
 _TRAINER_STEP = "trainer.kubeflow.org/trainjob-ancestor-step"
+_SINGLE_JOB_STEPS = ("trainer", "dataset-initializer", "model-initializer")
 
 
 class _ReplicatedJob(NamedTuple):
@@ -23,6 +24,11 @@ class _ReplicatedJob(NamedTuple):
     template: Json
     jobs: int
     pods_per_job: int
+
+    @property
+    def indexed(self) -> bool:
+        """Return True if its pods have completion indexes, which is JobSet's default."""
+        return bool(self.entry["template"]["spec"].get("completionMode") != "NonIndexed")
 
 
 def read_job_set(spec: Json, context: Context) -> Iterator[PodSet]:
@@ -38,6 +44,7 @@ def _replicated_jobs(
     replicated: Iterable[_ReplicatedJob], annotations: Json, context: Context
 ) -> Iterator[PodSet]:
     """Yield the pods of each replicated job of a JobSet that has these annotations."""
+    inherited = annotations if _JOB_SET_EXCLUSIVE in annotations else {}  # `node-selector` alone is not.
     earlier = Counter[str]()  # The Jobs so far, by their group.
     for job in replicated:
         group = job.entry.get("groupName") or "default"
@@ -45,7 +52,7 @@ def _replicated_jobs(
         earlier[group] += job.jobs
         labels_of = partial(_job_set_labels, job, starts, context)
         pods = PodSet(job.entry["name"], job.template, job.jobs * job.pods_per_job, labels_of)
-        yield _exclusive_jobs(pods, annotations | _annotations(job.entry["template"]))
+        yield _exclusive_jobs(pods, inherited | _annotations(job.entry["template"]), indexed=job.indexed)
 
 
 def _job_set_labels(
@@ -56,12 +63,12 @@ def _job_set_labels(
     name = f"{context.name}-{job.entry['name']}-{job_index}"
     key = f"JobSet/{context.namespace}/{name}"
     found = {JOB_SET + label: str(start + job_index) for label, start in starts.items()}
-    if job.entry["template"]["spec"].get("completionMode") != "NonIndexed":  # JobSet's default is Indexed.
+    if job.indexed:
         found[COMPLETION_INDEX] = str(pod_index)
     return found | of_job(name, key) | {f"{JOB_SET}job-key": key}
 
 
-def _exclusive_jobs(pods: PodSet, annotations: Json) -> PodSet:
+def _exclusive_jobs(pods: PodSet, annotations: Json, *, indexed: bool) -> PodSet:
     """Return the pods with what gives each Job a domain of its own, if the annotations ask for that."""
     if not (key := annotations.get(_JOB_SET_EXCLUSIVE)):
         return pods
@@ -69,6 +76,8 @@ def _exclusive_jobs(pods: PodSet, annotations: Json) -> PodSet:
         return pods._replace(
             blocker=f"with {_JOB_SET_NODE_SELECTOR}, it runs only on nodes that were labelled for its Job"
         )
+    if not indexed:  # JobSet admits a Job's other pods only once the one with index 0 has a node.
+        return pods._replace(blocker="JobSet creates no pods for a NonIndexed Job with exclusive topology")
     # A Job keeps out the Jobs of every namespace, but only those of its own priority.
     label, scope = f"{JOB_SET}job-key", {"namespaceSelector": {}, "matchLabelKeys": [f"{JOB_SET}priority"]}
     template = kept_apart(kept_together(pods.template, key, label), key, label, scope)
@@ -104,16 +113,18 @@ def read_train_job(spec: Json, context: Context) -> Iterator[PodSet]:
             count = max(count - 1, 1) if launcher_is_node else count
         if step == "trainer" or (launcher_is_node and job["name"] == "node"):
             template = _with_resources(template, trainer.get("resourcesPerNode"))
-        jobs = 1 if step == "trainer" else count_in(job, "replicas", 1)
+        jobs = 1 if step in _SINGLE_JOB_STEPS else count_in(job, "replicas", 1)
         replicated.append(_ReplicatedJob(job, template, jobs, count))
     annotations = _annotations(runtime["spec"]["template"]) | (spec.get("annotations") or {})
     yield from _replicated_jobs(replicated, annotations, context)
 
 
 def _with_resources(template: Json, resources: Json | None) -> Json:
-    """Return the pod template with these resources, if any, on its container named `node`."""
+    """Return the pod template with these resources, if any, laid over those of its container named `node`."""
     containers = [
-        container | {"resources": resources} if resources and container["name"] == "node" else container
+        container | {"resources": overlaid(container.get("resources") or {}, resources, by_name=("claims",))}
+        if resources and container["name"] == "node"
+        else container
         for container in template["spec"]["containers"]
     ]
     return {**template, "spec": template["spec"] | {"containers": containers}}

@@ -18,7 +18,7 @@ def read_leader_worker_set(spec: Json, context: Context) -> Iterator[PodSet]:
         context.metadata.get("annotations") or {},
     )
     leader = group.get("leaderTemplate") or group["workerTemplate"]
-    leader_in_subgroup = policy.get("type") != "LeaderExcluded"
+    leader_in_subgroup = policy.get("subGroupPolicyType") != "LeaderExcluded"
 
     def labels_of(group_index: int, worker_index: int) -> dict[str, str]:
         name = f"{context.name}-{group_index}"

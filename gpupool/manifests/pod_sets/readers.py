@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from gpupool.manifests.pod_sets.base import Reader
 from gpupool.manifests.pod_sets.job_set import read_job_set, read_train_job
 from gpupool.manifests.pod_sets.kserve import read_inference_service
-from gpupool.manifests.pod_sets.kubeflow import kubeflow_reader
+from gpupool.manifests.pod_sets.kubeflow import kubeflow_reader, read_mpi_job
 from gpupool.manifests.pod_sets.kubernetes import (
     read_cron_job,
     read_job,
@@ -31,12 +31,12 @@ READERS: Mapping[tuple[str, str], Reader] = {  # By API group and kind.
     ("ray.io", "RayCronJob"): read_ray_cron_job,
     ("ray.io", "RayService"): read_ray_service,
     ("batch.volcano.sh", "Job"): read_volcano_job,
-    ("kubeflow.org", "PyTorchJob"): kubeflow_reader("pytorchReplicaSpecs"),
-    ("kubeflow.org", "TFJob"): kubeflow_reader("tfReplicaSpecs"),
-    ("kubeflow.org", "MPIJob"): kubeflow_reader("mpiReplicaSpecs", default_workers=0),
-    ("kubeflow.org", "XGBoostJob"): kubeflow_reader("xgbReplicaSpecs"),
-    ("kubeflow.org", "PaddleJob"): kubeflow_reader("paddleReplicaSpecs"),
-    ("kubeflow.org", "JAXJob"): kubeflow_reader("jaxReplicaSpecs"),
+    ("kubeflow.org", "PyTorchJob"): kubeflow_reader("pytorchReplicaSpecs", worker_can_lead=True),
+    ("kubeflow.org", "TFJob"): kubeflow_reader("tfReplicaSpecs", worker_can_lead=True),
+    ("kubeflow.org", "MPIJob"): read_mpi_job,
+    ("kubeflow.org", "XGBoostJob"): kubeflow_reader("xgbReplicaSpecs", worker_can_lead=False),
+    ("kubeflow.org", "PaddleJob"): kubeflow_reader("paddleReplicaSpecs", worker_can_lead=False),
+    ("kubeflow.org", "JAXJob"): kubeflow_reader("jaxReplicaSpecs", worker_can_lead=True),
     ("trainer.kubeflow.org", "TrainJob"): read_train_job,
     ("serving.kserve.io", "InferenceService"): read_inference_service,
     ("autoscaling.x-k8s.io", "ProvisioningRequest"): read_provisioning_request,
