@@ -29,6 +29,7 @@ from gpupool.kube.kinds import (
     VOLUME_CLAIM,
 )
 from gpupool.manifests.load import Manifest
+from gpupool.manifests.pod_groups import with_shared_claims
 from gpupool.manifests.workloads import Expansion, expand
 from gpupool.planner.default_pool import default_pool, default_vendor
 from gpupool.pools.state.snapshot import Snapshot
@@ -69,7 +70,8 @@ def plan_manifests(
     expansion = expand(manifests, {vendor.spec.gpu_resource_name or "" for vendor in vendors.values()})
     daemon_sets = tuple(_read_all(manifests, DAEMON_SET, DaemonSet.from_json).values())
     pods = _pending(expansion.pods, daemon_sets)
-    storage, devices = _storage(manifests, expansion), _devices(manifests)
+    pods, devices = with_shared_claims(pods, expansion.job_objects, _devices(manifests))
+    storage = _storage(manifests, expansion)
     if location:
         if any(manifest.kind in ("GPUVendor", "GPUPool") for manifest in ours):
             warn("--cloud and --region take the place of the GPUVendors and GPUPools in the files")
@@ -89,7 +91,8 @@ def plan_manifests(
         catalog=catalog,
         vendors=vendors,
         pools=pools,
-        pods=pods,
+        pods=[*pods, *_only_counted(expansion.gpuless_members)],
+        job_objects=expansion.job_objects,
         storage=storage,
         devices=devices,
         daemon_sets=daemon_sets,
@@ -162,6 +165,12 @@ def _pending(pods: Sequence[Pod], daemon_sets: Sequence[DaemonSet]) -> list[Pod]
         )
         for index, pod in enumerate(pods)
     ]
+
+
+def _only_counted(pods: Sequence[Pod]) -> Iterator[Pod]:
+    """Yield the pods as ones that count as members of their gangs, but for which no node is planned."""
+    for index, pod in enumerate(pods):
+        yield replace(pod, uid=f"gpuless-{index}", node_name=None, unschedulable=False, gated=False)
 
 
 def _unchecked(outcome: Outcome) -> Iterator[str]:

@@ -1,16 +1,14 @@
 """Works out which gang each pod of a workload would be in, as its controller would mark it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 from gpupool.api.fields import Json
 from gpupool.api.gang import POD_GROUP_KINDS, PROVISIONING_CLASS, Gang, GangKind
 from gpupool.api.pod import Pod
-from gpupool.api.pod_group import stated_minimum
 from gpupool.manifests.load import Manifest
 from gpupool.manifests.pod_sets.base import count_in
-from gpupool.scheduling.jobs import in_pool
+from gpupool.scheduling.jobs import JobObjects, in_pool
 
 
 def in_gangs(manifest: Manifest, replicas: Sequence[Pod], body: Json) -> list[Pod]:
@@ -31,46 +29,11 @@ def in_gangs(manifest: Manifest, replicas: Sequence[Pod], body: Json) -> list[Po
     return list(replicas)
 
 
-def with_minimums(
-    pods: Sequence[Pod], gpuless: Mapping[str, int], manifests: Sequence[Manifest]
-) -> list[Pod]:
-    """Return the GPU pods with the size of each one's gang set to how many of them must start together.
+def in_known_gangs(pods: Sequence[Pod], objects: JobObjects) -> list[Pod]:
+    """Return the pods with no size stated for their gangs. One whose PodGroup is not known is in no gang."""
 
-    `gpuless` counts each gang's other pods. A pod whose PodGroup is not in the files is in no gang.
-    """
-    minimums = dict(filter(None, map(_stated_minimum, manifests)))
+    def known(gang: Gang) -> Gang | None:
+        missing = gang.kind in POD_GROUP_KINDS and objects.group_of(gang) is None
+        return None if missing else gang._replace(size=None)
 
-    def sized(gang: Gang) -> Gang | None:
-        if gang.kind not in POD_GROUP_KINDS:
-            return gang._replace(size=None)  # All of its pods.
-        minimum = minimums.get(gang.key, 0) - gpuless.get(gang.key, 0)
-        return gang._replace(size=minimum) if minimum > 1 else None
-
-    return [replace(pod, gang=sized(pod.gang)) if pod.gang else pod for pod in pods]
-
-
-def _stated_minimum(manifest: Manifest) -> tuple[str, int] | None:
-    """Return the key and the minimum of the gang that a PodGroup or a Volcano Job describes."""
-    if (manifest.group, manifest.kind) == ("batch.volcano.sh", "Job"):
-        return Gang(GangKind.VOLCANO, manifest.namespace, manifest.name).key, manifest.read(_min_available)
-    for kind, api_kind in POD_GROUP_KINDS.items():
-        if (manifest.group, manifest.kind) == (api_kind.group, api_kind.name):
-            minimum = manifest.read(partial(_pod_group_minimum, kind))
-            return Gang(kind, manifest.namespace, manifest.name).key, minimum
-    return None
-
-
-def _pod_group_minimum(kind: GangKind, body: Json) -> int:
-    return count_in(*stated_minimum(kind, body.get("spec") or {}), 0)
-
-
-def _min_available(body: Json) -> int:
-    of_tasks = sum(map(_task_minimum, body["spec"]["tasks"]))
-    return count_in(body["spec"], "minAvailable", 0) or of_tasks
-
-
-def _task_minimum(task: Json) -> int:
-    """Return a task's `minAvailable`, with the default that Volcano's webhook gives it."""
-    policy = task.get("partitionPolicy") or {}
-    partitioned = count_in(policy, "minPartitions", 0) * count_in(policy, "partitionSize", 0)
-    return count_in(task, "minAvailable", partitioned or count_in(task, "replicas", 0))
+    return [replace(pod, gang=known(pod.gang)) if pod.gang else pod for pod in pods]

@@ -1,6 +1,5 @@
 """Expands Deployments, Jobs and other workloads into the pods that they would create."""
 
-from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,12 +9,14 @@ from gpupool.api.fields import Json
 from gpupool.api.gpu_resources import is_gpu, wants_gpu
 from gpupool.api.pod import Pod
 from gpupool.errors import BadInput
-from gpupool.manifests.gangs import in_gangs, with_minimums
+from gpupool.manifests.gangs import in_gangs, in_known_gangs
 from gpupool.manifests.load import Manifest
+from gpupool.manifests.pod_groups import read_pod_groups
 from gpupool.manifests.pod_labels import controller_labels
 from gpupool.manifests.pod_sets.base import Context, Lookup, NotCounted, PodSet
 from gpupool.manifests.pod_sets.kserve import KSERVE_CONFIG
 from gpupool.manifests.pod_sets.readers import READERS
+from gpupool.scheduling.jobs import JobObjects
 from gpupool.scheduling.requirements import PodRequirements
 from gpupool.scheduling.selectors import required
 from gpupool.scheduling.volumes import PersistentVolumeClaim
@@ -37,6 +38,8 @@ class Expansion(NamedTuple):
     pods: list[Pod]
     left_out: list[tuple[str, str]]  # Each object whose GPU pods are not among them, and why.
     volume_claims: dict[str, PersistentVolumeClaim]  # Those that would be made for the pods, by key.
+    job_objects: JobObjects
+    gpuless_members: list[Pod]  # They request no GPU, but count towards the minimums of their PodGroups.
 
 
 def expand(manifests: Sequence[Manifest], resources: Collection[str]) -> Expansion:
@@ -45,10 +48,10 @@ def expand(manifests: Sequence[Manifest], resources: Collection[str]) -> Expansi
     Replica `i` of workload `w` is named `w-i`, or `w-role-i`. An object whose owner is also among the
     workloads is skipped, so that no pod is counted twice. `resources` are further names of GPU resources.
     """
-    priorities, found = _priorities(manifests), Expansion([], [], {})
+    priorities, found = _priorities(manifests), Expansion([], [], {}, read_pod_groups(manifests), [])
     by_name = {_key(manifest.namespace, manifest.kind, manifest.name): manifest for manifest in manifests}
     workloads = {key for key, manifest in by_name.items() if _is_workload(manifest)}
-    referenced, gpuless = set(), Counter[str]()
+    referenced = set()
 
     def lookup(namespace: str, kind: str, name: str) -> Json | None:
         referenced.add(key := _key(namespace, kind, name))
@@ -73,14 +76,18 @@ def expand(manifests: Sequence[Manifest], resources: Collection[str]) -> Expansi
                 copies = _replicas(manifest, pod, pod_set, MAX_PODS - len(found.pods))
                 for replica in manifest.read(partial(in_gangs, manifest, copies)):
                     found.pods.append(_with_own_claims(replica, pod.name, templates, found.volume_claims))
-            elif gang := manifest.read(partial(in_gangs, manifest, [pod]))[0].gang:
-                gpuless[gang.key] += pod_set.replicas
+            else:
+                (member,) = manifest.read(partial(in_gangs, manifest, [pod]))
+                if member.gang and found.job_objects.group_of(member.gang):
+                    if len(found.gpuless_members) + pod_set.replicas > MAX_PODS:
+                        raise _too_many(manifest, "pods without GPUs in PodGroups")
+                    found.gpuless_members.extend([member] * pod_set.replicas)
     for manifest in manifests:
         used = _key(manifest.namespace, manifest.kind, manifest.name) in referenced
         other = not (used or _is_workload(manifest) or manifest.kind in _NOT_WORKLOADS)
         if other and _requests_gpus(manifest.body, resources) and not is_owned(manifest):
             found.left_out.append((_describe(manifest), "it requests GPUs, but plan cannot tell its pods"))
-    return found._replace(pods=with_minimums(found.pods, gpuless, manifests))
+    return found._replace(pods=in_known_gangs(found.pods, found.job_objects))
 
 
 def _is_workload(manifest: Manifest) -> bool:
@@ -110,13 +117,17 @@ def _priorities(manifests: Sequence[Manifest]) -> dict[str, int]:
 def _replicas(manifest: Manifest, pod: Pod, pods: PodSet, room: int) -> list[Pod]:
     """Return the numbered copies of a pod. Raises BadInput if there would be more than `room` of them."""
     if pods.replicas > room:
-        subject = f'{manifest.source}: {manifest.kind} "{manifest.name}"'
-        raise BadInput(f"{subject} makes more than {MAX_PODS:,} GPU pods in all")
+        raise _too_many(manifest, "GPU pods")
     if manifest.kind == "Pod":
         return [pod]
     if pods.labels_of is None:
         return [replace(pod, name=f"{pod.name}-{index}") for index in range(pods.replicas)]
     return manifest.read(lambda _: list(_labelled_replicas(pod, pods)))
+
+
+def _too_many(manifest: Manifest, what: str) -> BadInput:
+    subject = f'{manifest.source}: {manifest.kind} "{manifest.name}"'
+    return BadInput(f"{subject} makes more than {MAX_PODS:,} {what} in all")
 
 
 def _labelled_replicas(pod: Pod, pods: PodSet) -> Iterator[Pod]:

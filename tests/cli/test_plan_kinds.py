@@ -337,4 +337,5 @@ def test_the_claim_that_volcano_creates_for_a_job_has_its_storage_class():
 
 def test_the_partitions_of_a_volcano_task_give_its_minimum():
     policy = {"totalPartitions": 4, "partitionSize": 2, "minPartitions": 3}
-    assert first_pod(volcano_job({"partitionPolicy": policy})).gang.size == 6
+    found = expand([Manifest("test", volcano_job({"partitionPolicy": policy}))], ())
+    assert found.job_objects.group_of(found.pods[0].gang).minimum == 6
