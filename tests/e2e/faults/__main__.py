@@ -7,12 +7,14 @@ import sys
 import time
 from collections import Counter
 from functools import partial
+from tempfile import NamedTemporaryFile
 
 import click
 
 from gpupool.kube.leader import LEASE_DURATION
 from tests.e2e.faults.audit import BOOKING, CHECKS, Violation
 from tests.e2e.faults.run import fault_run
+from tests.e2e.kit.describe import describe
 from tests.e2e.kit.site import open_site
 from tests.e2e.kit.world import open_world
 from tests.real.__main__ import main as build
@@ -27,7 +29,19 @@ BACK_ENDS = sorted(DIRECT_RIGS)
 async def one(site, seed, *, real_karpenter=False, **options):
     karpenter = {"simulate": partial(run_karpenter, KwokKarpenter)} if real_karpenter else {}
     async with open_world(site, **karpenter) as world:
-        return await fault_run(world, seed, real_karpenter=real_karpenter, **options)
+        try:
+            return await fault_run(world, seed, real_karpenter=real_karpenter, **options)
+        except (AssertionError, Violation):
+            if not options.get("sabotage"):
+                keep_evidence(world, seed)
+            raise
+
+
+def keep_evidence(world, seed):
+    """Write all machines, Events, writes and logs to a file, since the same seed may not fail again."""
+    with NamedTemporaryFile("w", prefix=f"gpupool-seed-{seed}-", suffix=".txt", delete=False) as file:
+        file.write(describe(world, most=sys.maxsize))
+    print(f"the whole record of seed {seed} is in {file.name}", flush=True)
 
 
 def enter_network_namespace():

@@ -3,7 +3,8 @@
 _MAX_ENTRIES = 20
 
 
-def describe(world):
+def describe(world, most=_MAX_ENTRIES):
+    """Return the last `most` entries of each section."""
     sections = {
         "vendors": [f"{vendor.name}: {_conditions(vendor)}" for vendor in world.vendors.all()],
         "pools": [f"{pool.name}: {_conditions(pool)}" for pool in world.pools.all()],
@@ -24,7 +25,7 @@ def describe(world):
     lines = [f"The world at {world.clock.now():%F %T}:"]
     for title, entries in sections.items():
         if entries:
-            lines += [f"{title} ({len(entries)}):", *(f"  {entry}" for entry in entries[-_MAX_ENTRIES:])]
+            lines += [f"{title} ({len(entries)}):", *(f"  {entry}" for entry in entries[-most:])]
     return "\n".join(lines)
 
 
