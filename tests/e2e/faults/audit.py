@@ -44,6 +44,7 @@ class Audit:
         self.restoring = False  # Claims vanish and return, though no machine does.
         self.damaged = set()  # The machines that a fault has struck: buying another in their place is right.
         self.unhealthy = set()  # Those of them that still run their pods, and so may not be removed.
+        self.reprieved = set()  # Those of them whose claim was deleted, until a restore lost the deletion.
         self.tearing_down = False  # The pools are deleted, which permits every removal.
         self._bound = {}  # By pod UID: its Node, and the resourceVersion at which it was bound there.
         self._stays = []  # The same for pods that have left, with the resourceVersion at which they did.
@@ -107,6 +108,11 @@ class Audit:
             or claim.name in doomed
             or not (claim.pool and claim.has_condition("Initialized"))
         )
+
+    def lose_deletions(self):
+        """Note the machines of deleted claims, which a backup leaves out. Their pools may adopt them anew."""
+        deleted = {claim.name for claim in self._world.claims.all() if claim.deleting}
+        self.reprieved |= {machine for machine in self.damaged - self.unhealthy if machine.claim in deleted}
 
     def pays_for_few_unused_nodes(self, most):
         """Whether no pool has more than this many machines that have never run a pod."""

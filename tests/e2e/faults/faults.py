@@ -96,6 +96,8 @@ async def restore(run):
     with run.real_time():
         await run.stop_controllers()
         await run.handovers.interrupt()
+        await world.settle()
+        run.audit.lose_deletions()
         run.audit.restoring = True
         saved = await backup.lose(world, GPUNodeClaim.KIND, GPUPool.KIND, GPUVendor.KIND, GPULedger.KIND)
         # Without its status a claim takes its launch time from Karpenter, whose real clock is years behind.

@@ -225,7 +225,8 @@ class Run:
             )
 
         def placed():
-            sound = {machine.node_name for machine in world.cloud.live() if machine not in self.audit.damaged}
+            damaged = self.audit.damaged - self.audit.reprieved
+            sound = {machine.node_name for machine in world.cloud.live() if machine not in damaged}
             return all(
                 sum(pod.node_name in sound for pod in world.running(name)) == _PODS_AT_THE_END
                 for name in self.pools
