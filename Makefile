@@ -23,8 +23,8 @@ demo: $(READY) ## Show the main job on a local control plane
 test: $(READY) ## Run the test suite
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "not long"
 
-test-long: $(READY) ## Run the slow tests on the control plane: the demo, kills, restores and a short fault run
-	$(BIN)/pytest -m long tests/sandbox tests/e2e
+test-long: $(READY) ## Run the slow tests on the control plane: the demo, upgrades, kills, restores and a short fault run
+	$(BIN)/pytest -m long tests/sandbox tests/compat tests/e2e
 
 test-real: $(READY) ## Build the real Karpenter and Kueue, and run gpupool against them
 	$(BIN)/python -m tests.real

@@ -63,6 +63,7 @@ async def served_facts(controller):
     return facts | {f"{sample.name} has {label}" for sample in ours for label in sample.labels}
 
 
+@pytest.mark.long
 async def test_routes_metrics_labels_and_the_output_of_cluster_commands(release, world):
     prices = f"--prices={world.write_prices()}"
     cluster = f"--kubeconfig={world.control_plane.kubeconfig}"

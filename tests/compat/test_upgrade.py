@@ -3,6 +3,8 @@
 import json
 from decimal import Decimal
 
+import pytest
+
 from gpupool.pools.annotations import launched_with
 from gpupool.sandbox.cloud import Boot
 from tests.e2e.kit import manifests
@@ -51,6 +53,7 @@ async def buy_a_fleet(world):
         await world.until(lambda count=count: sum(node.unschedulable for node in world.nodes()) == count)
 
 
+@pytest.mark.long
 async def test_an_upgrade_keeps_the_fleet_the_spend_and_the_price_cache(release, world, monkeypatch):
     monkeypatch.delenv("GPUPOOL_OFFLINE")
     monkeypatch.setenv("no_proxy", "127.0.0.1")

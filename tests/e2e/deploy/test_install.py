@@ -96,6 +96,7 @@ async def remove_everything(world):
 
 @pytest.mark.guide("install", "guides/upgrade-and-uninstall")
 @pytest.mark.guide("guides/back-up-and-restore#Restore into a rebuilt cluster")
+@pytest.mark.long
 async def test_every_node_outlasts_upgrades_and_a_reinstall_and_the_removal_steps_release_it(bare):
     world, client = bare, bare.client
     install, check = lines_of("install", "3. Install and check")
