@@ -27,6 +27,7 @@ class Kubelet:
         self.plugin_is_starting: Callable[[Machine, Json], bool] = lambda machine, node: False
         self._mirror = mirror
         self._cloud = cloud
+        self._version = ""  # That of the control plane, since a pool takes an older kubelet for drift.
         self._joined: set[Machine] = set()
         self._machines = mirror.queue("kubelet", self._reconcile_machine)
         self._pods = mirror.queue("pods", self._reconcile_pod)
@@ -36,6 +37,7 @@ class Kubelet:
     async def run(self) -> None:
         """Keep the Nodes and pods in line with the cloud's machines, until cancelled."""
         loop = asyncio.get_running_loop()
+        self._version = (await self._mirror.client.request("GET", "/version"))["gitVersion"]
 
         def machine_changed(machine: Machine) -> None:
             loop.call_soon_threadsafe(self._machines.add, machine.provider_id)
@@ -82,7 +84,7 @@ class Kubelet:
     async def _join(self, machine: Machine, now: datetime) -> None:
         """Create the machine's Node, and a second one if its boot asks for a twin."""
         for suffix in ("", "-twin") if machine.boot.twin_node else ("",):
-            node = nodes.new_node(machine, machine.node_name + suffix, now)
+            node = nodes.new_node(machine, machine.node_name + suffix, self._version, now)
             with suppress(Conflict):  # The reply to an earlier try was lost.
                 self._mirror.nodes.store(await self._mirror.client.create(NODE, node))
         self._joined.add(machine)

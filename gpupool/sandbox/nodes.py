@@ -56,7 +56,7 @@ def allocatable(machine_type: MachineType, disk_gib: int = DISK_GIB) -> dict[str
     }
 
 
-def new_node(machine: Machine, name: str, now: datetime) -> Json:
+def new_node(machine: Machine, name: str, version: str, now: datetime) -> Json:
     """Return a Node as its kubelet first registers it, not Ready and with no GPUs."""
     capacity = {"cpu": str(machine.type.vcpus), "memory": f"{int(machine.type.memory_gib * 1024 * 0.96)}Mi"}
     labels = {HOSTNAME: name, **machine_labels(machine.type, machine.zone)}
@@ -74,7 +74,7 @@ def new_node(machine: Machine, name: str, now: datetime) -> Json:
                 {"type": "InternalIP", "address": machine.private_ip},
                 {"type": "ExternalIP", "address": machine.public_ip},
             ],
-            "nodeInfo": {"architecture": machine.type.arch, "kubeletVersion": "v1.34.3-simulated"},
+            "nodeInfo": {"architecture": machine.type.arch, "kubeletVersion": f"{version}-simulated"},
             "conditions": [_ready("False", now)],
         },
     }
