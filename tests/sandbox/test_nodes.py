@@ -32,6 +32,8 @@ def test_a_node_after_five_minutes(boot, taint, ready, units):
     cloud.boot = boot
     taints = [{"key": taint, "effect": "NoSchedule"}] if taint else []
     machine = cloud.launch(cloud.type("g5.12xlarge"), "us-east-1a", "spot", owner="test", taints=taints)
-    change = status_change(machine, new_node(machine, "n", "v1.34.3", machine.started), machine.started + 5 * MINUTE)
+    change = status_change(
+        machine, new_node(machine, "n", "v1.34.3", machine.started), machine.started + 5 * MINUTE
+    )
     assert [condition["status"] for condition in change.get("conditions", [])] == ["True"] * ready
     assert change.get("allocatable", {}).get("nvidia.com/gpu") == units
