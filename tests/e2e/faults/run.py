@@ -196,8 +196,12 @@ class Run:
         if not self.audit.pays_for_few_unused_nodes(_WARM):
             await self._expect(UNUSED, lambda: self.audit.pays_for_few_unused_nodes(_WARM))
             await self.until(self._steady, step=timedelta(seconds=20))
-        for limit in (*self.caps.values(), *self.wanted.values(), self.audit.market):
+        for limit in (*self.caps.values(), self.audit.market):
             limit.forget()
+        for name, wanted in self.wanted.items():
+            # After an API-server restart, a Deployment can keep its surplus pods for a minute.
+            if sum(pod.labels.get("app") == name for pod in world.all_pods.all()) + _WARM <= wanted.value:
+                wanted.forget()
 
     async def vacate_unhealthy_nodes(self):
         """Their pods have outlasted `readyTimeout`. Now they leave, as after an eviction for a taint."""
