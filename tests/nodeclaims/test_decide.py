@@ -112,6 +112,21 @@ def test_a_machine_that_came_and_went_unrecorded_is_billed_and_not_bought_again(
     assert (life.status.launched_at, bool(life.status.ended_at)) == (NOW if billed else None, True)
 
 
+def test_a_machine_that_was_seen_while_it_was_created_is_not_bought_again():
+    life = Life().launched()  # The reply is lost, and with it the vendor's handle.
+    life.sees(replace(RUNNING, state=State.REQUESTED), after=1)
+    assert Action.LAUNCH not in [life.sees(Gone(), after=180) for _ in range(3)]
+    assert life.status.failure.reason == Reason.UNKNOWN
+
+
+def test_a_machine_that_only_its_node_tells_of_is_billed_and_not_bought_again():
+    life = Life().launched()
+    assert life.sees(Gone(), node=NODE, after=30) == Action.NOTHING  # The look-up may lag behind the Node.
+    assert life.status.launched_at is None
+    assert Action.LAUNCH not in [life.sees(Gone(), node=DEAD_NODE, after=180) for _ in range(3)]
+    assert (life.status.launched_at, life.status.failure.reason) == (NOW, Reason.MACHINE_LOST)
+
+
 def test_the_finalizer_comes_first_and_the_attempt_is_written_before_the_launch():
     bare = replace(claim(), metadata=replace(claim().metadata, finalizers=()))
     assert decide(bare, SEEN, NOW).action == Action.ADD_FINALIZER

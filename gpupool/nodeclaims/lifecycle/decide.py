@@ -33,7 +33,8 @@ def _step(claim: GPUNodeClaim, observed: Observed, now: datetime) -> Step:
         return hand_back(claim, now)
     if not claim.deleting and labels.MACHINE_FINALIZER not in claim.metadata.finalizers:
         return Step(status, Action.ADD_FINALIZER)
-    claim = replace(claim, status=(status := with_missed_machine(status, observed.machine, now)))
+    status = with_missed_machine(status, observed.machine, observed.node, now)
+    claim = replace(claim, status=status)
     if recovery := recover(claim, observed, now):
         return recovery
     if claim.ending:

@@ -41,8 +41,9 @@ def await_machine(claim: GPUNodeClaim, attempt: Attempt, observed: Observed, now
             requeue_at=poll,
         )
     if isinstance(machine, Machine) and machine.state == State.REQUESTED:
-        # A launch that can be found by its name alone needs no second write.
-        status = with_machine(status, machine, now) if machine.ref.handle else status
+        # A watch would tell of a NodeClaim that has gone, so it needs no second write. A cloud may not.
+        if machine.ref.handle or not observed.manages_nodes:
+            status = with_machine(status, machine, now)
         if machine.cause:
             status = set_conditions(status, None, "LaunchFailing", machine.cause.message, now)
         elif _last_error(claim):
@@ -51,6 +52,8 @@ def await_machine(claim: GPUNodeClaim, attempt: Attempt, observed: Observed, now
     if machine.cause:
         return refuse(claim, machine.cause, observed, now)
     if not attempt.accepted_at and (isinstance(machine, Gone) or machine.is_leftover):
+        if observed.node:  # The call did create a machine, which the look-up has missed or which is gone.
+            return Step(status, requeue_at=poll)
         return _repeat(claim, attempt, observed, deadline, now)
     if isinstance(machine, Gone) and not confirmed_gone(claim, observed, now):
         return Step(status, requeue_at=poll)

@@ -23,7 +23,7 @@ from gpupool.api.meta import MESSAGE_LIMIT, find_condition, with_condition
 from gpupool.api.node import Node
 from gpupool.pricing.offer import Hardware
 from gpupool.vendors.errors import FailureScope, LaunchFailure, VendorError
-from gpupool.vendors.protocol import Gone, Machine
+from gpupool.vendors.protocol import Gone, Machine, State
 
 STAGES = (LAUNCHED, REGISTERED, INITIALIZED, READY)
 _AFTER_RUNNING = (Reason.RECLAIMED, Reason.MACHINE_LOST, Reason.JOIN_TIMEOUT)  # Other failures bill nothing.
@@ -90,18 +90,26 @@ def with_machine(status: GPUNodeClaimStatus, machine: Machine, now: datetime) ->
 
 
 def with_missed_machine(
-    status: GPUNodeClaimStatus, found: Machine | Gone | None, now: datetime
+    status: GPUNodeClaimStatus, found: Machine | Gone | None, node: Node | None, now: datetime
 ) -> GPUNodeClaimStatus:
-    """Return the status as launched if a machine came and went unrecorded, so that it is billed."""
+    """Return the status as launched if a machine came and went unrecorded, so that it is billed.
+
+    The evidence is the vendor's record of the machine, or else the Node that the machine has left.
+    """
     attempt = status.attempt
-    if status.launched_at or attempt is None or attempt.refused or not isinstance(found, Gone):
+    if status.launched_at or attempt is None or attempt.refused or found is None:
         return status
-    if not (found.last and found.last.provider_id) or (
-        found.cause and found.cause.reason not in _AFTER_RUNNING
-    ):
+    alive = isinstance(found, Machine) and found.state in (State.REQUESTED, State.RUNNING)
+    if alive or (found.cause and found.cause.reason not in _AFTER_RUNNING):
         return status
-    status = with_machine(status, found.last, now)
-    return replace(status, launched_at=attempt.at, node=node_status(None, found.last, None))
+    if isinstance(found, Gone) and found.last and found.last.provider_id:
+        status = replace(with_machine(status, found.last, now), node=node_status(None, found.last, None))
+    elif node and (found.cause or not node.ready):  # Otherwise the look-up may only be lagging.
+        accepted = replace(attempt, accepted_at=attempt.accepted_at or now)
+        status = replace(status, attempt=accepted, node=node_status(None, None, node))
+    else:
+        return status
+    return replace(status, launched_at=attempt.at)
 
 
 def node_status(known: GPUNodeStatus | None, machine: Machine | None, node: Node | None) -> GPUNodeStatus:

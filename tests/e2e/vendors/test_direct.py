@@ -129,6 +129,24 @@ async def test_a_reclaimed_stopped_or_vanished_machine_fails_its_claim_and_is_cl
     assert (len(world.cloud.ledger), rig.leftovers()) == (3, [])
 
 
+async def test_a_machine_that_joined_and_went_while_no_controller_ran_is_not_bought_again(world, rig):
+    def ready_nodes():
+        rig.leftovers()  # A fake cloud moves on only when it is asked something.
+        return [node for node in world.nodes() if node.ready]
+
+    rig.fake.at(1, rig.LAUNCH_CALL, lose_reply=True, after=killer(world))
+    await claim(world, rig, "job", capacityType="spot")
+    await world.until(lambda: world.controller.killed and ready_nodes(), step=STEP)
+    with rig.fake.lock:
+        rig.reclaim(*world.cloud.ledger)
+        world.cloud.terminate(*world.cloud.ledger)
+    await world.until(lambda: not ready_nodes(), step=STEP)
+
+    await until(world, lambda: world.claims.get("job").status.ended_at or len(world.cloud.ledger) > 1)
+    assert (len(world.cloud.ledger), rig.leftovers(), world.nodes()) == (1, [], [])
+    assert world.claims.get("job").status.launched_at
+
+
 async def test_a_pool_falls_back_after_a_stock_out(world, rig):
     types = (rig.INSTANCE_TYPE, rig.OTHER_TYPES[0])
     rig.cloud.sell_out(types[0])
