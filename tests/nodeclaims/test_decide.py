@@ -127,6 +127,13 @@ def test_a_machine_that_only_its_node_tells_of_is_billed_and_not_bought_again():
     assert (life.status.launched_at, life.status.failure.reason) == (NOW, Reason.MACHINE_LOST)
 
 
+@pytest.mark.parametrize("node", [NODE, DEAD_NODE], ids=["ready", "dead"])
+def test_a_node_in_another_zone_says_nothing_of_this_attempt(node):
+    life, elsewhere = Life().launched(), replace(node, labels=node.labels | {labels.ZONE: "b"})
+    assert life.sees(Gone(), node=elsewhere, after=30) == Action.LAUNCH
+    assert (life.status.attempt.zone, life.status.launched_at) == ("a", None)
+
+
 def test_the_finalizer_comes_first_and_the_attempt_is_written_before_the_launch():
     bare = replace(claim(), metadata=replace(claim().metadata, finalizers=()))
     assert decide(bare, SEEN, NOW).action == Action.ADD_FINALIZER

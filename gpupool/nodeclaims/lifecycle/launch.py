@@ -10,6 +10,7 @@ from gpupool.nodeclaims.lifecycle.status import (
     VENDOR_ERROR,
     failed,
     failure,
+    is_of_attempt,
     set_conditions,
     with_machine,
     with_vendor_error,
@@ -52,7 +53,7 @@ def await_machine(claim: GPUNodeClaim, attempt: Attempt, observed: Observed, now
     if machine.cause:
         return refuse(claim, machine.cause, observed, now)
     if not attempt.accepted_at and (isinstance(machine, Gone) or machine.is_leftover):
-        if observed.node:  # The call did create a machine, which the look-up has missed or which is gone.
+        if is_of_attempt(observed.node, attempt):  # So the call did create a machine.
             return Step(status, requeue_at=poll)
         return _repeat(claim, attempt, observed, deadline, now)
     if isinstance(machine, Gone) and not confirmed_gone(claim, observed, now):

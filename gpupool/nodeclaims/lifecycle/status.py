@@ -11,6 +11,7 @@ from gpupool.api.claim import (
     LAUNCHED,
     READY,
     REGISTERED,
+    Attempt,
     Failure,
     GPUNodeClaim,
     GPUNodeClaimStatus,
@@ -89,12 +90,18 @@ def with_machine(status: GPUNodeClaimStatus, machine: Machine, now: datetime) ->
     return replace(status, attempt=accepted)
 
 
+def is_of_attempt(node: Node | None, attempt: Attempt) -> bool:
+    """Return True if the claim has a Node, unless its zone shows that another attempt launched it."""
+    return node is not None and attempt.zone in (None, node.labels.get(labels.ZONE, attempt.zone))
+
+
 def with_missed_machine(
     status: GPUNodeClaimStatus, found: Machine | Gone | None, node: Node | None, now: datetime
 ) -> GPUNodeClaimStatus:
     """Return the status as launched if a machine came and went unrecorded, so that it is billed.
 
-    The evidence is the vendor's record of the machine, or else the Node that the machine has left.
+    The evidence is the vendor's record of the machine, or else the Node that the machine has left. A Ready
+    Node counts only if the vendor says why the machine ended, since the look-up may just be lagging.
     """
     attempt = status.attempt
     if status.launched_at or attempt is None or attempt.refused or found is None:
@@ -104,7 +111,7 @@ def with_missed_machine(
         return status
     if isinstance(found, Gone) and found.last and found.last.provider_id:
         status = replace(with_machine(status, found.last, now), node=node_status(None, found.last, None))
-    elif node and (found.cause or not node.ready):  # Otherwise the look-up may only be lagging.
+    elif node and is_of_attempt(node, attempt) and (found.cause or not node.ready):
         accepted = replace(attempt, accepted_at=attempt.accepted_at or now)
         status = replace(status, attempt=accepted, node=node_status(None, None, node))
     else:
