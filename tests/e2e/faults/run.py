@@ -200,7 +200,7 @@ class Run:
             limit.forget()
         for name, wanted in self.wanted.items():
             # After an API-server restart, a Deployment can keep its surplus pods for a minute.
-            if sum(pod.labels.get("app") == name for pod in world.all_pods.all()) + _WARM <= wanted.value:
+            if self._pods_of(name) + _WARM <= wanted.value:
                 wanted.forget()
 
     async def vacate_unhealthy_nodes(self):
@@ -225,7 +225,7 @@ class Run:
 
         with self.real_time():  # After an API-server restart, Deployments can lag by a minute.
             await self.until(
-                lambda: len(world.all_pods.all()) >= _PODS_AT_THE_END * len(self.pools), timeout=120
+                lambda: all(self._pods_of(name) == _PODS_AT_THE_END for name in self.pools), timeout=120
             )
 
         def placed():
@@ -358,6 +358,11 @@ class Run:
                 for machine in running
                 if machine.claim
             )
+        )
+
+    def _pods_of(self, deployment):
+        return sum(
+            pod.labels.get("app") == deployment and not pod.deleting for pod in self.world.all_pods.all()
         )
 
     def _runs_pods(self, machine):
