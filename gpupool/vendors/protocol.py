@@ -118,6 +118,11 @@ class Machine:
     settings: object = None  # Whatever `update` needs of a listing, such as the tags.
 
     @property
+    def is_alive(self) -> bool:
+        """Return True if the machine is running or still on its way."""
+        return self.state in (State.REQUESTED, State.RUNNING)
+
+    @property
     def is_leftover(self) -> bool:
         """Return True for a leftover NIC or disk, which costs little and which a launch may yet adopt."""
         return self.kind in ("nic", "disk")

@@ -148,7 +148,7 @@ def _loss(claim: GPUNodeClaim, observed: Observed, now: datetime) -> LaunchFailu
         return LaunchFailure(
             Reason.RECLAIMED, "the cloud is taking the spot machine back", "PreemptionScheduled"
         )
-    alive = isinstance(machine, Machine) and machine.state in (State.REQUESTED, State.RUNNING)
+    alive = isinstance(machine, Machine) and machine.is_alive
     if machine is None or alive:
         return None
     reclaimed = machine.cause and machine.cause.reason == Reason.RECLAIMED

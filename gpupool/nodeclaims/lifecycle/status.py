@@ -24,7 +24,7 @@ from gpupool.api.meta import MESSAGE_LIMIT, find_condition, with_condition
 from gpupool.api.node import Node
 from gpupool.pricing.offer import Hardware
 from gpupool.vendors.errors import FailureScope, LaunchFailure, VendorError
-from gpupool.vendors.protocol import Gone, Machine, State
+from gpupool.vendors.protocol import Gone, Machine
 
 STAGES = (LAUNCHED, REGISTERED, INITIALIZED, READY)
 _AFTER_RUNNING = (Reason.RECLAIMED, Reason.MACHINE_LOST, Reason.JOIN_TIMEOUT)  # Other failures bill nothing.
@@ -106,7 +106,7 @@ def with_missed_machine(
     attempt = status.attempt
     if status.launched_at or attempt is None or attempt.refused or found is None:
         return status
-    alive = isinstance(found, Machine) and found.state in (State.REQUESTED, State.RUNNING)
+    alive = isinstance(found, Machine) and found.is_alive
     if alive or (found.cause and found.cause.reason not in _AFTER_RUNNING):
         return status
     if isinstance(found, Gone) and found.last and found.last.provider_id:

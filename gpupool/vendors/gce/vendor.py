@@ -120,7 +120,7 @@ class GCEVendor:
         if not self._in_a_zone(ref):
             return Gone()  # `launch` refuses these.
         found = await self._get(ref)
-        if isinstance(found, Gone) or (found and found.state in (State.REQUESTED, State.RUNNING)):
+        if isinstance(found, Gone) or (found and found.is_alive):
             return found
         operations = await self._operations(ref)
         inserts = [operation for operation in operations if operation.get("operationType") == "insert"]
